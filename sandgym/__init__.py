@@ -1,0 +1,34 @@
+"""A gym for agentic reinforcement learning. The names in `__all__` are the public API; all else may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sandgym.envs.env import Env
+    from sandgym.envs.family import Draw, family
+    from sandgym.envs.task import Script, Step, Task
+    from sandgym.errors import ConfigError, PolicyLimit, RunError, SandgymError
+    from sandgym.loops.api import run, run_async, train
+    from sandgym.policy.chat import Chat
+    from sandgym.providers.base import SandboxSpec, Shell
+    from sandgym.records import Episode, Message, Turn
+    from sandgym.runs.folder import RunFolder
+
+__all__ = [
+    "Chat", "ConfigError", "Draw", "Env", "Episode", "Message", "PolicyLimit", "RunError", "RunFolder", "SandboxSpec",
+    "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "family", "run", "run_async", "train",
+]  # fmt: skip
+
+# Searched in order, lightest first, so that importing the package costs nothing.
+_HOMES = (
+    "errors", "records", "providers.base", "envs.task", "envs.family", "envs.env", "policy.chat", "runs.folder",
+    "loops.api",
+)  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"sandgym.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'sandgym' has no attribute '{name}'")

@@ -1,0 +1,3 @@
+from sandgym.cli.main import main
+
+main()

@@ -1,0 +1,86 @@
+"""An agent for any chat model: one shell command a turn, in a code block."""
+
+import re
+import textwrap
+
+from pydantic import field_validator
+
+from sandgym.envs.env import Env
+from sandgym.errors import PolicyLimit
+from sandgym.policy.chat import Chat
+from sandgym.records import Message, Turn
+from sandgym.settings import Settings
+
+SUBMIT = "submit"
+SYSTEM = f"""\
+You work in a Linux shell. Answer with one command in a code block, like this:
+
+```bash
+ls
+```
+
+You will then see its output. When the task is done, answer with the command `{SUBMIT}`."""
+NO_COMMAND = "No command found. Answer with one command in a ```bash code block."
+CUT_OFF = "Your answer was too long and was cut off. Answer with one short command."
+
+SHELLS = ("", "bash", "sh", "shell")
+FENCE = re.compile(r"(`{3,})[ \t]*([\w+-]*)\s*$")
+
+
+def parse_command(reply: str) -> str | None:
+    """The first closed shell block that comes after any reasoning."""
+    if reply.lstrip().startswith("<think>") and "</think>" not in reply:
+        return None
+    # A reply may close reasoning that its prompt opened. After the start of a block, the tag is the command's own.
+    before, tag, after = reply.partition("</think>")
+    if tag and (reply.lstrip().startswith("<think>") or before.count("```") % 2 == 0):
+        reply = after
+    lines = iter(reply.replace("\r\n", "\n").split("\n"))
+    for line in lines:
+        if opening := FENCE.search(line[-80:]):
+            body = []
+            for line in lines:
+                if line.strip().startswith(opening[1]) and not line.strip(" \t`"):
+                    break
+                body.append(line)
+            else:
+                return None
+            if opening[2].lower() in SHELLS and (command := textwrap.dedent("\n".join(body)).strip()):
+                return command
+    return None
+
+
+def describe(turn: Turn) -> str:
+    status = f"[exit code {turn.exit_code}]" if turn.exit_code else ""
+    return "\n".join(filter(None, [turn.observation.rstrip("\n"), status])) or "[no output]"
+
+
+class BashAgent(Settings):
+    system: str = SYSTEM
+    examples: tuple[str, ...] = ()
+    """Messages shown before the task: the user's and the assistant's in turn."""
+
+    @field_validator("examples")
+    @classmethod
+    def _in_pairs(cls, examples: tuple[str, ...]) -> tuple[str, ...]:
+        if len(examples) % 2:
+            raise ValueError("each user message needs a reply after it")
+        return examples
+
+    async def run(self, env: Env, chat: Chat) -> None:
+        messages = [Message("system", self.system)] if self.system else []
+        messages += [Message("assistant" if i % 2 else "user", text) for i, text in enumerate(self.examples)]
+        messages.append(Message("user", env.instruction))
+        while True:
+            reply = await chat.complete(messages)
+            command = parse_command(reply.text)
+            if command == SUBMIT and not reply.cut:
+                env.note("", SUBMIT)
+                return
+            if command is None or command == SUBMIT:
+                turn = env.note(CUT_OFF if reply.cut else NO_COMMAND)
+            else:
+                turn = await env.step(command)
+            if not env.turns_left:
+                raise PolicyLimit("tokens" if reply.cut else "turns")
+            messages += [reply.message, Message("user", describe(turn))]

@@ -1,0 +1,60 @@
+"""Agents with no model, for checking tasks and sandboxes."""
+
+import json
+from pathlib import Path
+from typing import ClassVar
+
+from sandgym.envs.env import Env
+from sandgym.envs.scripts import install
+from sandgym.errors import ConfigError, SandboxError
+from sandgym.policy.chat import Chat
+from sandgym.settings import Settings, read_text
+
+# A solution is a whole task's work in one command.
+SOLUTION_SECONDS = 3600
+
+
+class NopAgent(Settings):
+    uses_model: ClassVar[bool] = False
+
+    async def run(self, env: Env, chat: Chat) -> None:
+        """Leave the sandbox as it is."""
+
+
+class OracleAgent(Settings):
+    """Runs the task's own solution."""
+
+    uses_model: ClassVar[bool] = False
+
+    async def run(self, env: Env, chat: Chat) -> None:
+        solution = env.current.solution
+        if solution is None:
+            raise ConfigError(f"{env.task.id}: the oracle needs a solution, and this task has none")
+        if not isinstance(solution, str):
+            try:
+                solution = await install(solution, env.sandbox, "/solution/solve.sh")
+            except SandboxError as error:
+                raise ConfigError(f"{env.task.id}: {error}") from error
+        await env.step(solution, seconds=max(SOLUTION_SECONDS, env.limits.command_seconds))
+
+
+class ScriptAgent(Settings):
+    """Plays shell commands, one a turn."""
+
+    uses_model: ClassVar[bool] = False
+    commands: tuple[str, ...]
+
+    async def run(self, env: Env, chat: Chat) -> None:
+        for command in self.commands:
+            await env.step(command)
+
+
+def read_script(path: Path) -> list[str]:
+    text = read_text(path)
+    try:
+        commands = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: not JSON: {error}") from None
+    if not isinstance(commands, list) or not all(isinstance(command, str) for command in commands):
+        raise ConfigError(f'{path}: expected a JSON list of shell commands, such as ["ls", "cat a.txt"]')
+    return commands

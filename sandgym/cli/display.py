@@ -1,0 +1,121 @@
+"""Live progress on stderr, and results on stdout."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+
+from sandgym.loops.watcher import Watcher
+from sandgym.records import Episode
+from sandgym.runs.folder import RunFolder, episode_json
+from sandgym.runs.summary import rollout_metrics, wilson_interval
+
+KINDS_SHOWN = 40
+
+
+class Display(Watcher):
+    def __init__(self, *, json_episodes: bool = False, json_metrics: bool = False, show_steps: bool = False) -> None:
+        self._json_episodes, self._json_metrics, self._show_steps = json_episodes, json_metrics, show_steps
+        # No markup: names come from tasks.
+        self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._results = Console(stderr=json_episodes or json_metrics, markup=False, highlight=False)
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+        self._bar = Progress(
+            *columns,
+            console=self._notes,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not self._notes.is_terminal,
+        )
+        self._phase = self._bar.add_task("starting", total=None)
+        self._folder: RunFolder | None = None
+        self._start = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_bar()
+        if self._folder:
+            self._results.print(f"The run is in {self._folder.path}", soft_wrap=True)
+
+    def started(self, folder: RunFolder) -> None:
+        self._folder, self._start = folder, time.monotonic()
+
+    def phase(self, name: str, episodes: int = 0) -> None:
+        self._bar.remove_task(self._phase)
+        self._phase = self._bar.add_task(name, total=episodes or None)
+
+    def episode(self, episode: Episode) -> None:
+        self._bar.advance(self._phase)
+        if self._json_episodes:
+            print(episode_json(episode), flush=True)
+
+    def metrics(self, metrics: Mapping[str, Any]) -> None:
+        if self._json_metrics:
+            print(json.dumps(metrics), flush=True)
+        if self._show_steps:
+            shown = {
+                "reward_mean": "reward {:.2f}",
+                "grad_norm": "gradient {:5.2f}",
+                "logprob_gap": "log-prob gap {:.0e}",
+                "eval_success": "eval success {:.0%}",
+            }
+            parts = [form.format(metrics[key]) for key, form in shown.items() if key in metrics]
+            parts += [f"{metrics['aborted']} aborted"] if metrics.get("aborted") else []
+            self._notes.print(f"{self._elapsed():>6}  step {metrics['step']:>3}  {'  '.join(parts)}")
+
+    def run_summary(self, episodes: Sequence[Episode]) -> None:
+        kinds = defaultdict(list)
+        for episode in episodes:
+            kinds[episode.kind].append(episode)
+        rows: dict[str, Sequence[Episode]] = dict(kinds) if len(kinds) <= KINDS_SHOWN else {}
+        table = _table("tasks", "episodes", "mean reward", "solved", "hit a limit", "aborted")
+        for name, group in [*rows.items(), *([("all", episodes)] if len(kinds) > 1 else [])]:
+            m = rollout_metrics(group)
+            scores = (f"{m['reward_mean']:.3f}", f"{m['success']:.0%}") if "success" in m else ("-", "-")
+            table.add_row(name, str(m["episodes"]), *scores, str(m["policy_limit"]), str(m["aborted"]))
+        self._stop_bar()
+        self._results.print(table)
+
+    def training_summary(self, folder: RunFolder) -> None:
+        evaluations = [line["eval_kinds"] for line in folder.metrics() if "eval_kinds" in line]
+        before, after = evaluations[0], evaluations[-1]
+        table = _table("eval success (95% interval)", "before", "after")
+        for kind in before if len(before) <= KINDS_SHOWN else ():
+            table.add_row(kind, _rate([before[kind]]), _rate([after[kind]] if kind in after else []))
+        table.add_row("all", _rate(list(before.values())), _rate(list(after.values())), style="bold")
+        self._stop_bar()
+        self._results.print(table)
+        self._results.print(f"Trained in {self._elapsed()}. The model is in {folder.checkpoint()}", soft_wrap=True)
+
+    def _stop_bar(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def _elapsed(self) -> str:
+        minutes, seconds = divmod(round(time.monotonic() - self._start), 60)
+        return f"{minutes}:{seconds:02}"
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=None)
+    table.add_column(first, overflow="fold")
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _rate(kinds: Sequence[Mapping[str, int]]) -> str:
+    solved, graded = sum(kind["solved"] for kind in kinds), sum(kind["graded"] for kind in kinds)
+    if not graded:
+        return "-"
+    low, high = wilson_interval(solved, graded)
+    return f"{solved / graded:.0%} {f'({low * 100:.0f}-{high * 100:.0f})':>8}"

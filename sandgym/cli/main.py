@@ -1,0 +1,54 @@
+"""The `sandgym` program, and its exit statuses."""
+
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from sandgym.cli.doctor import doctor
+from sandgym.cli.run import run
+from sandgym.cli.train import train
+from sandgym.errors import ConfigError, SandgymError
+
+app = App(
+    name="sandgym",
+    help="Run agents on tasks in sandboxes, and train language models on the results.",
+    version=lambda: version("sandgym"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for command in (run, train, doctor):
+    app.command(command)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _complain(f"warning: {record.getMessage()}")
+
+
+def _complain(message: str) -> None:
+    # Messages quote what sandboxes wrote, which must not steer the terminal.
+    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), file=sys.stderr)
+
+
+def main() -> None:
+    logging.getLogger("sandgym").addHandler(_Warnings(logging.WARNING))
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # A shell starts background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        command, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
+        status = command(*arguments.args, **arguments.kwargs)
+    except (CycloptsError, SandgymError) as error:
+        _complain(f"error: {error}")
+        status = 2 if isinstance(error, CycloptsError | ConfigError) else 1
+    except KeyboardInterrupt:
+        _complain("interrupted")
+        status = 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)

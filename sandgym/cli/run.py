@@ -1,0 +1,75 @@
+"""sandgym run"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+
+def run(
+    *tasks: str,
+    agent: str | None = None,
+    script: Path | None = None,
+    model: str | None = None,
+    provider: str | None = None,
+    per_task: Annotated[int | None, Parameter(alias="-n")] = None,
+    concurrency: int | None = None,
+    config: str | None = None,
+    out: Path | None = None,
+    json: bool = False,
+) -> int:
+    """Run an agent on tasks, and report the rewards.
+
+    Parameters
+    ----------
+    tasks
+        Task folders, folders of them, families' files or names; then any overrides, as key.path=value.
+    agent
+        bash (the default), oracle, nop, script, or module:attr.
+    script
+        For the script agent: a JSON list of shell commands.
+    model
+        A Hugging Face name or folder.
+    provider
+        Where sandboxes run: local (the default), or module:attr.
+    per_task
+        Episodes on each task.
+    concurrency
+        Sandboxes alive at once.
+    config
+        A YAML file or a preset.
+    out
+        The run folder. By default a new one under ./runs.
+    json
+        Print each episode on stdout, as a line of JSON.
+    """
+    import asyncio
+
+    from sandgym.agents.scripted import read_script
+    from sandgym.cli.display import Display
+    from sandgym.errors import ConfigError, RunError
+    from sandgym.loops.config import load_config
+    from sandgym.loops.run import run_tasks
+    from sandgym.settings import OVERRIDE, parse_overrides
+
+    dotted = [word for word in tasks if OVERRIDE.fullmatch(word) and not Path(word).exists()]
+    overrides = parse_overrides(dotted)
+    if script and agent not in (None, "script"):
+        raise ConfigError(f"--script is for --agent script, not {agent}")
+    if agent == "script" and not script and "agent.commands" not in overrides:
+        raise ConfigError("--agent script needs --script FILE, a JSON list of shell commands")
+    flags: dict[str, Any] = {
+        "tasks": [word for word in tasks if word not in dotted] or None,
+        "agent": {"name": "script", "commands": read_script(script)} if script else agent,
+        "model": model,
+        "provider": provider,
+        "per_task": per_task,
+        "concurrency": concurrency,
+    }
+    settings = load_config(config, {key: value for key, value in flags.items() if value is not None} | overrides)
+    with Display(json_episodes=json) as display:
+        episodes = asyncio.run(run_tasks(settings, out, display))
+        display.run_summary(episodes)
+    if all(episode.outcome == "aborted" for episode in episodes):
+        raise RunError(f"every episode aborted; the last, {episodes[-1].task}: {episodes[-1].reason}")
+    return 0

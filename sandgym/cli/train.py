@@ -1,0 +1,30 @@
+"""sandgym train"""
+
+from pathlib import Path
+
+
+def train(config: str, /, *overrides: str, out: Path | None = None, json: bool = False) -> int:
+    """Train a model on tasks.
+
+    Parameters
+    ----------
+    config
+        A YAML file, or a preset such as demo.
+    overrides
+        Settings, as key.path=value.
+    out
+        The run folder. By default a new one under ./runs.
+    json
+        Print each step's metrics on stdout, as a line of JSON.
+    """
+    import asyncio
+
+    from sandgym.cli.display import Display
+    from sandgym.loops.config import load_config
+    from sandgym.loops.train import train_policy
+    from sandgym.settings import parse_overrides
+
+    settings = load_config(config, parse_overrides(overrides))
+    with Display(json_metrics=json, show_steps=True) as display:
+        display.training_summary(asyncio.run(train_policy(settings, out, display)))
+    return 0

@@ -1,0 +1,1 @@
+"""What the agent faces: tasks, where they come from, and how they are graded."""

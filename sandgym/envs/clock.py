@@ -1,0 +1,62 @@
+"""The agent's clock, which stands still while the agent waits for us."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from sandgym.errors import PolicyLimit
+
+# A command gets the time that is left as its timeout, and so keeps its output. Cancelling is for agents that hang.
+GRACE_SECONDS = 1.0
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.waited = 0.0
+        self._deadline = math.inf
+        self._alarm: asyncio.Timeout | None = None
+        self._pauses = 0
+        self._paused_at = 0.0
+
+    @property
+    def left(self) -> float:
+        return self._deadline - (self._paused_at if self._pauses else time.monotonic())
+
+    @asynccontextmanager
+    async def running(self, seconds: float | None) -> AsyncIterator[None]:
+        """Raise PolicyLimit once the block has used up `seconds`."""
+        self._deadline = time.monotonic() + (seconds or math.inf)
+        try:
+            async with asyncio.timeout(None) as alarm:
+                self._alarm = alarm
+                self._set_alarm()
+                yield
+        except TimeoutError:
+            if alarm.expired():
+                raise PolicyLimit("time") from None
+            raise
+        finally:
+            self._alarm = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        if not self._pauses:
+            self._paused_at = time.monotonic()
+        self._pauses += 1
+        self._set_alarm()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses:
+                pause = time.monotonic() - self._paused_at
+                self.waited += pause
+                self._deadline += pause
+                self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        if self._alarm and not self._alarm.expired() and self._deadline < math.inf:
+            when = asyncio.get_running_loop().time() + self.left + GRACE_SECONDS
+            self._alarm.reschedule(None if self._pauses else when)

@@ -1,0 +1,33 @@
+"""Failures, named for whose they are: that decides the exit status and an episode's outcome."""
+
+
+class SandgymError(Exception):
+    """A failure whose message is written for the user."""
+
+
+class ConfigError(SandgymError, ValueError):
+    """A bad setting or task, found before anything starts."""
+
+
+class RunError(SandgymError):
+    """The run cannot go on."""
+
+
+class ProviderError(SandgymError):
+    """The provider lost a sandbox or could not make one. The episode aborts."""
+
+
+class EngineError(SandgymError):
+    """The engine gave no usable reply. The episode aborts."""
+
+
+class SandboxError(SandgymError):
+    """An operation failed inside a sandbox whose provider is healthy, so the agent may be the cause."""
+
+
+class GradingError(SandgymError):
+    """A grader gave no reward. A control decides whether the agent or the task is at fault."""
+
+
+class PolicyLimit(SandgymError):
+    """The agent ran out of something. The episode is graded as it stands."""

@@ -1,0 +1,60 @@
+"""The commands, as Python functions."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sandgym.loops.config import ConfigSource, load_config
+from sandgym.loops.run import run_tasks
+from sandgym.loops.train import train_policy
+from sandgym.loops.watcher import Watcher
+from sandgym.records import Episode
+from sandgym.runs.folder import RunFolder
+
+T = TypeVar("T")
+Tasks = str | Path | Sequence[str | Path]
+
+
+async def run_async(
+    tasks: Tasks | None = None, *, config: ConfigSource = None, out: str | Path | None = None, **settings: Any
+) -> list[Episode]:
+    """Play `tasks`. `settings` are config keys, which override those of `config`."""
+    loaded = load_config(config, {"tasks": tasks, **settings} if tasks else settings)
+    return await run_tasks(loaded, Path(out) if out else None, Watcher())
+
+
+def run(
+    tasks: Tasks | None = None, *, config: ConfigSource = None, out: str | Path | None = None, **settings: Any
+) -> list[Episode]:
+    """`run_async` for code that is not async."""
+    return _wait(run_async(tasks, config=config, out=out, **settings))
+
+
+def train(config: ConfigSource = None, *, out: str | Path | None = None, **settings: Any) -> RunFolder:
+    """Train by `config`, a YAML file, a preset's name or a mapping, whose keys `settings` override."""
+    return _wait(train_policy(load_config(config, settings), Path(out) if out else None, Watcher()))
+
+
+def _wait(work: Coroutine[Any, Any, T]) -> T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _wait_on_another_thread(work)
+    return asyncio.run(work)
+
+
+def _wait_on_another_thread(work: Coroutine[Any, Any, T]) -> T:
+    """This thread has a running loop already, as in a notebook."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    with closing(loop), ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise

@@ -1,0 +1,58 @@
+"""Finding providers, agents and families by name: built in, through an entry point, or as `module:attr`."""
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, model_validator
+
+from sandgym.errors import ConfigError
+from sandgym.settings import Settings, describe
+
+
+def registered(group: str) -> dict[str, str]:
+    """The names in the entry point group `sandgym.<group>`, each with its `module:attr`."""
+    return {point.name: point.value for point in entry_points(group=f"sandgym.{group}")}
+
+
+def load(target: str) -> Any:
+    """Import `module:attr`. As under `python -m`, the module may lie in the working directory."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(target)
+    except Exception as error:
+        raise ConfigError(f"cannot load '{target}': {type(error).__name__}: {error}") from error
+
+
+class Choice(Settings):
+    """A name and its options: `agent: bash`, or `agent: {name: bash, system: ...}`."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+    def build(self, key: str, built_in: Mapping[str, str]) -> Any:
+        """Call what the name stands for with the options. `key` is the config key that holds this choice."""
+        target = self.name if ":" in self.name else built_in.get(self.name) or registered(f"{key}s").get(self.name)
+        if target is None:
+            names = ", ".join([*built_in, *registered(f"{key}s")])
+            raise ConfigError(f"{key}: none is named '{self.name}'; choose from {names}, or give module:attr")
+        factory, options = load(target), self.model_extra or {}
+        try:
+            if isinstance(factory, type) and issubclass(factory, Settings):
+                return factory.model_validate(options)
+            inspect.signature(factory).bind(**options)
+        except ValidationError as error:
+            raise ConfigError(f"{key}.{describe(error)}") from None
+        except TypeError as error:
+            raise ConfigError(f"{key}: '{self.name}': {error}") from None
+        return factory(**options)

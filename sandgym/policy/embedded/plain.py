@@ -1,0 +1,60 @@
+"""Decoding one sequence at a time on the model's own cache, for architectures that cannot take a tree mask."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from sandgym.policy.embedded.sequence import Distribution, Sequence
+from sandgym.policy.models import Model, logits_at
+
+
+@dataclass
+class _State:
+    """A cache and the tokens in it. A recurrent layer's state cannot be rewound, so it serves only their extensions."""
+
+    ids: list[int]
+    cache: Any
+
+
+class PlainDecoder:
+    def __init__(self, model: Model, capacity: int) -> None:
+        self._model, self._capacity = model, capacity
+        takes = inspect.signature(model.forward).parameters
+        self._cache_name = "cache_params" if "cache_params" in takes else "past_key_values"
+        self.computed_tokens = 0
+        self.clear()
+
+    def clear(self) -> None:
+        self._states: dict[Sequence, _State] = {}
+        self._finished: list[_State] = []
+
+    def release(self, sequence: Sequence) -> None:
+        if state := self._states.pop(sequence, None):
+            self._finished.append(state)
+
+    def step(self, sequences: list[Sequence], version: int) -> None:
+        for sequence in sequences:
+            if sequence not in self._states:
+                self._states[sequence] = self._resume(sequence.ids)
+        spare = self._capacity - sum(sequence.longest for sequence in sequences)
+        while self._finished and sum(len(state.ids) for state in self._finished) > spare:
+            del self._finished[0]
+
+        for sequence in sequences:
+            state = self._states[sequence]
+            new = sequence.ids[len(state.ids) :]
+            ids = torch.tensor([new], device=self._model.device)
+            last = torch.tensor([len(new) - 1], device=self._model.device)
+            logits = logits_at(self._model, last, input_ids=ids, use_cache=True, **{self._cache_name: state.cache})
+            state.ids += new
+            self.computed_tokens += len(new)
+            sequence.extend(Distribution.of(logits[0], sequence.request.temperature), version)
+
+    def _resume(self, ids: list[int]) -> _State:
+        for index, state in enumerate(self._finished):
+            if len(state.ids) < len(ids) and ids[: len(state.ids)] == state.ids:
+                return self._finished.pop(index)
+        return _State([], DynamicCache(config=self._model.config))

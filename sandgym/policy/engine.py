@@ -1,0 +1,36 @@
+"""What samples tokens."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A temperature of 0 is greedy, with untempered log-probs."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    stop: frozenset[int]
+    temperature: float
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """`ids` include the stop token. `logprobs` are those of the distribution that was sampled from."""
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    versions: tuple[int, ...]
+    finish: Literal["stop", "length"]
+
+
+class Engine(Protocol):
+    async def generate(self, request: Request) -> Completion:
+        """Raises EngineError if it cannot."""
+
+
+def derive_seed(*parts: object) -> int:
+    """Hashed, because engines give neighbouring seeds overlapping streams."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

@@ -1,0 +1,127 @@
+"""Loading a Hugging Face model, and finding out what it can do."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from sandgym.errors import ConfigError
+from sandgym.policy.template import Template
+
+Model = Any  # transformers' causal language models share no typed interface
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"device: torch sees no '{name}' here; use device=cpu, and see `sandgym doctor`")
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 only where the hardware has it: emulated, it is several times slower than float32."""
+    if name == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = torch.cpu._is_avx512_bf16_supported()
+        name = "bfloat16" if native else "float32"
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def load_tokenizer(name: str) -> Any:
+    return _pretrained(AutoTokenizer, name)
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Model:
+    model = _pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
+    if device.type == "cpu" and model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
+        AttentionInterface.register("sandgym_sdpa", _grouped_attention)
+        AttentionMaskInterface.register("sandgym_sdpa", sdpa_mask)
+        model.set_attn_implementation("sandgym_sdpa")
+    return model.eval()  # dropout would make the trainer's log-probs differ from the sampler's
+
+
+def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"model: cannot load '{name}': {str(error).strip().splitlines()[0]}") from error
+
+
+def _grouped_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Given a mask, transformers copies keys and values once for each query head. The CPU kernel needs no copies."""
+    if mask is None or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=options.get("scaling"), enable_gqa=True
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+def make_template(tokenizer: Any, model: Model, options: Mapping[str, Any]) -> Template:
+    stop = model.generation_config.eos_token_id
+    return Template(tokenizer, options, [stop] if isinstance(stop, int) else stop or ())
+
+
+def context_length(model: Model) -> int | None:
+    length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return length
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """From a [queries, keys] table of what may attend to what, the mask that every attention kernel takes."""
+    mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
+    return mask.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+
+
+def logits_at(model: Model, positions: Tensor, **inputs: Any) -> Tensor:
+    """[positions, vocabulary] float32 logits of a batch of one. The output layer runs at those positions only."""
+    logits: Tensor = model(**inputs, logits_to_keep=positions).logits[0]
+    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        logits = logits[positions]
+    return logits.float()
+
+
+@torch.no_grad()
+def takes_tree_mask(model: Model) -> bool:
+    """Whether a mask and position ids alone decide what a token sees, so that branches can share one sequence."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
+    windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    if getattr(model, "_is_stateful", False) or (set(kinds) - {"full_attention", "global"} if kinds else windowed):
+        return False
+
+    # Configs do not tell all, so try it: a masked-out branch must change nothing, wherever it stands.
+    def last_logits(ids: list[int], positions: list[int], hidden: slice) -> Tensor:
+        visible = torch.ones(len(ids), len(ids), dtype=torch.bool, device=model.device).tril()
+        visible[hidden.stop :, hidden] = False
+        return logits_at(
+            model,
+            torch.tensor([len(ids) - 1], device=model.device),
+            input_ids=torch.tensor([ids], device=model.device),
+            position_ids=torch.tensor([positions], device=model.device),
+            attention_mask=additive_mask(visible, model.dtype),
+            use_cache=False,
+        )
+
+    try:
+        early = last_logits([5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 1, 2], slice(1, 4))
+        late = last_logits([5, 9, 11, 12, 13, 10], [0, 1, 2, 3, 4, 2], slice(2, 5))
+        plain = model(input_ids=torch.tensor([[5, 9, 10]], device=model.device), use_cache=False).logits[0, -1]
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    tolerance = (1e-4 if model.dtype == torch.float32 else 0.1) * plain.float().norm()
+    return bool((early - plain).norm() <= tolerance and (late - plain).norm() <= tolerance)

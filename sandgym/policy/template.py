@@ -1,0 +1,115 @@
+"""Turning messages into token ids with any Hugging Face chat template."""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from sandgym.errors import ConfigError
+from sandgym.records import Message
+
+# Stands in for text while a template renders. Random, so that no command's output can imitate it.
+MARK = f"x{secrets.token_hex(8)}x"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: tuple[int, ...]
+    text: str
+
+
+class Template:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], stop: Iterable[int] = ()) -> None:
+        """`options` are passed to the template, and `stop` adds to the tokens that it ends a reply with."""
+        if not tokenizer.chat_template:
+            raise ConfigError(f"model: {tokenizer.name_or_path} has no chat template; use its instruction-tuned kin")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ConfigError(f"model: {tokenizer.name_or_path} has no tokenizer.json")
+        self._tokenizer, self._options = tokenizer, options
+        added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._controls = {token.content: i for i, token in added.items()}
+        self._any_control = _any_of(self._controls)
+        self._special = _any_of(token.content for token in added.values() if token.special)
+
+        # The same tokenizer with no control tokens, for text that merely looks like one.
+        self._plain = Tokenizer(tokenizer.backend_tokenizer.model)
+        self._plain.normalizer = tokenizer.backend_tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
+
+        try:
+            self._takes_system = MARK in self._render([Message("system", MARK), Message("user", "a")])
+        except TemplateError:
+            self._takes_system = False
+        try:
+            ending = self._special.match(self._after_reply([Message("user", "a")]).lstrip())
+        except TemplateError as error:
+            raise ConfigError(f"model: the chat template of {tokenizer.name_or_path} fails: {error}") from None
+        self.stop = frozenset({*stop, tokenizer.eos_token_id, ending and self._controls[ending[0]]} - {None})
+
+    def start(self, messages: Sequence[Message]) -> Encoded:
+        """A whole conversation, up to where the next reply begins."""
+        if not self._takes_system and messages[0].role == "system":
+            first = Message("user", "\n\n".join(message.content for message in messages[:2]))
+            messages = [first, *messages[2:]]
+        return self._encode(self._render([self._escaped(message) for message in messages]))
+
+    def bridge(self, reply: Sequence[int], messages: Sequence[Message]) -> Encoded | None:
+        """What stands between a sampled `reply` and the next, given the `messages` that came in between.
+
+        It is cut from a stand-in conversation. Rendering the real one would rewrite earlier replies: many templates
+        drop their reasoning. None if the template does not show replies as they are.
+        """
+        text = self._after_reply([self._escaped(message) for message in messages])
+        if not text:
+            return None
+        ending = self.decode(reply[-1:]) if reply and reply[-1] in self.stop else ""
+        if ending and text.lstrip().startswith(ending):
+            whole = self._encode(text.lstrip())
+            return Encoded(whole.ids[1:], whole.text[len(ending) :])
+        return self._encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        plain = [{"role": message.role, "content": message.content} for message in messages]
+        return str(self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True, **self._options))
+
+    def _after_reply(self, messages: Sequence[Message]) -> str:
+        reply = f"{MARK}reply"
+        return self._render([Message("user", "a"), Message("assistant", reply), *messages]).partition(reply)[2]
+
+    def _escaped(self, message: Message) -> Message:
+        # Tags such as <think> are the model's and the developer's to write, but never a command's.
+        pattern = self._any_control if message.role == "user" else self._special
+        return Message(message.role, pattern.sub(lambda match: f"{MARK}{match[0].encode().hex()}x", message.content))
+
+    def _encode(self, text: str) -> Encoded:
+        if MARK not in text:
+            return Encoded(tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False)), text)
+        ids: list[int] = []
+        for piece in self._any_control.split(text):
+            ids += [self._controls[piece]] if piece in self._controls else self._encode_plain(_unescaped(piece))
+        return Encoded(tuple(ids), _unescaped(text))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids = []
+        for token in self._plain.encode(text).ids:
+            name = self._plain.id_to_token(token)
+            if name in self._controls:  # a unigram vocabulary can match one as a word
+                ids += [piece.id for character in name for piece in self._plain.model.tokenize(character)]
+            else:
+                ids.append(token)
+        return ids
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(f"{MARK}([0-9a-f]+)x", lambda match: bytes.fromhex(match[1]).decode(), text)

@@ -1,0 +1,3 @@
+"""Where commands run."""
+
+PROVIDERS = {"local": "sandgym.providers.local.provider:LocalProvider"}

@@ -1,0 +1,1 @@
+"""Sandboxes on this machine, with bubblewrap and no daemon."""

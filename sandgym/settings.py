@@ -1,0 +1,126 @@
+"""What every config shares: strict keys, YAML files, dotted overrides and short errors."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from sandgym.errors import ConfigError
+
+OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+
+
+class Settings(BaseModel):
+    # Deferred, so that a command pays only for the configs that it reads.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and cls.model_config["extra"] == "forbid":
+            for key in data:
+                if key not in cls.model_fields:
+                    close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                    known = ", ".join(cls.model_fields) or "none"
+                    hint = f"did you mean '{close[0]}'?" if close else f"the keys here are: {known}"
+                    raise UnknownKey(str(key), hint)
+        return data
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any], source: str) -> Self:
+        """Validate `data`, or raise a ConfigError that names `source` and each bad key."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise ConfigError(f"{source}: {describe(error)}") from None
+
+
+class UnknownKey(ValueError):
+    """Its arguments are the key and a hint."""
+
+
+def describe(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        cause = problem.get("ctx", {}).get("error")
+        if isinstance(cause, UnknownKey):
+            path.append(cause.args[0])
+            message = f"unknown key; {cause.args[1]}"
+        elif cause or problem["type"] == "missing":
+            message = str(cause or "required")
+        else:
+            message = f"{problem['msg']}, not {problem['input']!r:.60}"
+        problems.append(f"{'.'.join(path)}: {message}" if path else message)
+    return "; ".join(problems)
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ConfigError(f"{source}: {line}{error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    data = _parse_yaml(read_text(path), str(path))
+    if not isinstance(data, dict | None):
+        raise ConfigError(f"{path}: expected lines of 'key: value', found a {type(data).__name__}")
+    return data or {}
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Turn `key.path=value` arguments into a mapping. Values are YAML."""
+    overrides = {}
+    for argument in arguments:
+        match = OVERRIDE.fullmatch(argument)
+        if not match:
+            raise ConfigError(f"'{argument}' is not an override; write key=value, as in steps=10")
+        overrides[match[1]] = _parse_yaml(match[2], match[1])
+    return overrides
+
+
+def with_overrides(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `data` with each dotted key of `overrides` set."""
+    result = dict(data)
+    for path, value in overrides.items():
+        key, _, rest = path.partition(".")
+        if rest:
+            inner = result.get(key)
+            if isinstance(inner, str):  # `agent: bash` is short for `agent: {name: bash}`
+                inner = {"name": inner}
+            if not isinstance(inner, Mapping | None):
+                raise ConfigError(f"{path}: '{key}' is a single setting, with no keys inside")
+            value = with_overrides(inner or {}, {rest: value})
+        result[key] = value
+    return result

@@ -1,0 +1,93 @@
+"""Small shell and Python chores that a 135M model can learn in minutes. Rewards are decided on the host."""
+
+import sandgym
+from sandgym import Draw, Shell, Step, Task
+
+# Held-out tasks are made of words that training never shows.
+WORDS = {
+    "train": """
+        apple river stone cloud tiger lemon piano garden window rocket silver forest candle bridge castle dragon
+        engine flower guitar hammer island jungle kitten ladder magnet needle orange pencil rabbit saddle tomato
+        valley wallet yellow anchor basket carpet desert eagle finger grape horse jacket kernel lion mirror night
+        ocean paper queen robot snake table uncle violin water bread chair dance earth field glass house juice
+        knife light money nurse onion plant radio sugar train voice wheel beach clock dream fruit green heart
+    """.split(),
+    "eval": """
+        banana circle doctor feather ghost helmet insect jewel koala lizard monkey napkin olive parrot quartz
+        ribbon spider turtle umbrella velvet walnut zebra button cactus dolphin falcon ginger harbor igloo lantern
+        meadow noodle pepper salmon temple wizard cherry coffee planet winter
+    """.split(),
+}
+
+
+async def texts(shell: Shell, *names: str) -> list[str | None]:
+    files = [await shell.download(name) for name in names]
+    return [None if data is None else data.decode(errors="replace").strip() for data in files]
+
+
+def delete(draw: Draw, doomed: str, other: str, *_: str) -> Task:
+    async def grade(shell: Shell) -> float:
+        return await texts(shell, f"{doomed}.txt", f"{other}.txt") == [None, other]
+
+    instruction = draw.rng.choice(["Delete the file {}.txt.", "Remove {}.txt.", "Get rid of {}.txt."]).format(doomed)
+    step = Step(instruction=instruction, grader=grade, solution=f"rm {doomed}.txt")
+    return Task(kind="delete", steps=(step,), files={f"{doomed}.txt": doomed, f"{other}.txt": other}, turns=1)
+
+
+def rename(draw: Draw, old: str, new: str, text: str, *_: str) -> Task:
+    async def grade(shell: Shell) -> float:
+        return await texts(shell, f"{old}.txt", f"{new}.txt") == [None, text]
+
+    wording = draw.rng.choice(["Rename {}.txt to {}.txt.", "Change the name of {}.txt to {}.txt."])
+    step = Step(instruction=wording.format(old, new), grader=grade, solution=f"mv {old}.txt {new}.txt")
+    return Task(kind="rename", steps=(step,), files={f"{old}.txt": text}, turns=1)
+
+
+def copy(draw: Draw, old: str, new: str, text: str, *_: str) -> Task:
+    async def grade(shell: Shell) -> float:
+        return await texts(shell, f"{old}.txt", f"{new}.txt") == [text, text]
+
+    wording = draw.rng.choice(["Copy {}.txt to {}.txt.", "Make a copy of {}.txt named {}.txt."])
+    step = Step(instruction=wording.format(old, new), grader=grade, solution=f"cp {old}.txt {new}.txt")
+    return Task(kind="copy", steps=(step,), files={f"{old}.txt": text}, turns=1)
+
+
+def python(draw: Draw, name: str, word: str, *_: str) -> Task:
+    """Write a script, which the grader runs."""
+
+    async def grade(shell: Shell) -> float:
+        [source] = await texts(shell, f"{name}.py")
+        if source is None:
+            return 0
+        result = await shell.exec(f"python3 -S {name}.py", timeout=5)
+        if result.exit_code == 0 and result.output.strip() == word:
+            return 1
+        return 0.1 + 0.2 * (word in source) + 0.2 * ("print(" in source)
+
+    wording = draw.rng.choice(["Write a Python script {0}.py that prints {1}.", "Make {0}.py print the word {1}."])
+    step = Step(instruction=wording.format(name, word), grader=grade, solution=f"echo 'print(\"{word}\")' > {name}.py")
+    return Task(kind="python", steps=(step,), turns=1)
+
+
+def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
+    """Only reading the note tells which file to delete."""
+    kept = [f"{name}.txt" for name in others]
+
+    async def grade(shell: Shell) -> float:
+        return await texts(shell, f"{doomed}.txt", *kept) == [None, *others]
+
+    step = Step(
+        instruction=f"Read {note}.txt, then delete the file that it names.",
+        grader=grade,
+        solution=f"rm $(cat {note}.txt)",
+    )
+    files = {f"{note}.txt": f"{doomed}.txt\n", **{f"{name}.txt": name for name in sorted([doomed, *others])}}
+    return Task(kind="look-first", steps=(step,), files=files, turns=2)
+
+
+KINDS = (delete, rename, copy, python, look_first)
+
+
+@sandgym.family
+def starter(draw: Draw) -> Task:
+    return KINDS[draw.index % len(KINDS)](draw, *draw.rng.sample(WORDS[draw.split], 4))
