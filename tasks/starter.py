@@ -25,6 +25,11 @@ async def texts(shell: Shell, *names: str) -> list[str | None]:
     return [None if data is None else data.decode(errors="replace").strip() for data in files]
 
 
+def partial(draw: Draw, credit: float) -> float:
+    """A task that is never solved by chance teaches nothing, so training pays for getting near."""
+    return credit if draw.split == "train" else 0
+
+
 def delete(draw: Draw, doomed: str, other: str, *_: str) -> Task:
     async def grade(shell: Shell) -> float:
         return await texts(shell, f"{doomed}.txt", f"{other}.txt") == [None, other]
@@ -62,7 +67,7 @@ def python(draw: Draw, name: str, word: str, *_: str) -> Task:
         result = await shell.exec(f"python3 -S {name}.py", timeout=5)
         if result.exit_code == 0 and result.output.strip() == word:
             return 1
-        return 0.1 + 0.2 * (word in source) + 0.2 * ("print(" in source)
+        return partial(draw, 0.1 + 0.2 * (word in source) + 0.2 * ("print(" in source))
 
     wording = draw.rng.choice(["Write a Python script {0}.py that prints {1}.", "Make {0}.py print the word {1}."])
     step = Step(instruction=wording.format(name, word), grader=grade, solution=f"echo 'print(\"{word}\")' > {name}.py")
@@ -74,7 +79,10 @@ def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
     kept = [f"{name}.txt" for name in others]
 
     async def grade(shell: Shell) -> float:
-        return await texts(shell, f"{doomed}.txt", *kept) == [None, *others]
+        named, *rest = await texts(shell, f"{doomed}.txt", f"{note}.txt", *kept)
+        if rest != [f"{doomed}.txt", *others]:
+            return 0
+        return 1 if named is None else partial(draw, 0.2)
 
     step = Step(
         instruction=f"Read {note}.txt, then delete the file that it names.",

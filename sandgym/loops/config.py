@@ -29,7 +29,8 @@ class EvalConfig(Settings):
     """Unset, the held-out split of the training families, and the training folders themselves."""
     count: PositiveInt = 64
     """Tasks taken from each family."""
-    temperature: float = Field(0.0, ge=0)
+    temperature: float | None = Field(None, ge=0)
+    """Unset, that of training."""
 
     _listed = field_validator("tasks", mode="before")(_as_list)
 

@@ -124,7 +124,9 @@ class _Training:
 
     async def _evaluate(self) -> dict[str, Any]:
         start = time.monotonic()
-        policy = replace(self.served.policy, temperature=self.config.eval.temperature)
+        policy = self.served.policy
+        if self.config.eval.temperature is not None:
+            policy = replace(policy, temperature=self.config.eval.temperature)
         jobs = [
             job
             for draw, task in enumerate(self.held_out)

@@ -87,6 +87,12 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
 
 
+def cache_argument(model: Model) -> str:
+    """The name under which `forward` takes a cache, which differs among architectures and releases."""
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
+
+
 def logits_at(model: Model, positions: Tensor, **inputs: Any) -> Tensor:
     """[positions, vocabulary] float32 logits of a batch of one. The output layer runs at those positions only."""
     logits: Tensor = model(**inputs, logits_to_keep=positions).logits[0]

@@ -22,6 +22,7 @@ groups_per_step: 5
 group_size: 8
 learner:
   lr: 2.0e-5
+  micro_batch_tokens: 640
 eval:
   count: 100
 eval_every: 10

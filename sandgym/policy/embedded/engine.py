@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,6 +36,10 @@ class EmbeddedEngine:
 
     def __init__(self, model: Model, context: int, cache_mb: int | None = None) -> None:
         self._model = model
+        if model.device.type == "cpu" and model.dtype == torch.float32:
+            for layer in model.modules():
+                if type(layer) is torch.nn.Linear:
+                    layer.forward = partial(_linear_for_few_rows, layer)  # type: ignore[method-assign]
         self._capacity = _cache_tokens(model, context, cache_mb)
         self.decoder = (TreeDecoder if takes_tree_mask(model) else PlainDecoder)(model, self._capacity)
         self._version = 0
@@ -113,6 +118,13 @@ class EmbeddedEngine:
         else:
             self._version = weights.version
             weights.loaded.set_result(None)
+
+
+def _linear_for_few_rows(layer: torch.nn.Linear, input: Tensor) -> Tensor:
+    """The same product with the weights first, which MKL runs up to twice as fast at a decoding batch's size."""
+    output = (layer.weight @ input.reshape(-1, layer.in_features).T).T.contiguous()
+    output = output.view(*input.shape[:-1], layer.out_features)
+    return output if layer.bias is None else output + layer.bias
 
 
 def _cache_tokens(model: Model, context: int, cache_mb: int | None) -> int:

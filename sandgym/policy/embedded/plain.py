@@ -1,6 +1,5 @@
 """Decoding one sequence at a time on the model's own cache, for architectures that cannot take a tree mask."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from sandgym.policy.embedded.sequence import Distribution, Sequence
-from sandgym.policy.models import Model, logits_at
+from sandgym.policy.models import Model, cache_argument, logits_at
 
 
 @dataclass
@@ -22,8 +21,7 @@ class _State:
 class PlainDecoder:
     def __init__(self, model: Model, capacity: int) -> None:
         self._model, self._capacity = model, capacity
-        takes = inspect.signature(model.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in takes else "past_key_values"
+        self._cache_name = cache_argument(model)
         self.computed_tokens = 0
         self.clear()
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from sandgym.policy.embedded.sequence import Distribution, Sequence
-from sandgym.policy.models import Model, additive_mask, logits_at
+from sandgym.policy.models import Model, additive_mask, cache_argument, logits_at
 
 PREFILL_TOKENS = 512  # a step's share of prompts, so that replies under way keep moving
 DISTRIBUTION_BYTES = 2**27
@@ -59,7 +59,7 @@ class _Pool(DynamicCache):  # type: ignore[misc]
 class TreeDecoder:
     def __init__(self, model: Model, capacity: int) -> None:
         self._model, self._capacity = model, capacity
-        self._pool = _Pool(capacity)
+        self._pool, self._cache_name = _Pool(capacity), cache_argument(model)
         self._remembered = max(1, DISTRIBUTION_BYTES // (12 * model.get_input_embeddings().num_embeddings))
         self.computed_tokens = 0
         self.clear()
@@ -153,8 +153,8 @@ class TreeDecoder:
             input_ids=tensor([[token for token, _ in batch.values()]]),
             position_ids=tensor([[len(slots) - 1 for _, slots in batch.values()]]),
             attention_mask=additive_mask(torch.from_numpy(visible).to(self._model.device), self._model.dtype),
-            past_key_values=self._pool,
             use_cache=True,
+            **{self._cache_name: self._pool},
         )
         self.computed_tokens += len(batch)
         return dict(zip(wanted, logits, strict=True))
