@@ -4,10 +4,10 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 from sandgym.errors import ConfigError
 
@@ -29,6 +29,15 @@ class Settings(BaseModel):
                     hint = f"did you mean '{close[0]}'?" if close else f"the keys here are: {known}"
                     raise UnknownKey(str(key), hint)
         return data
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool):
+            kind = cls.model_fields[info.field_name or ""].annotation
+            if not {bool, Any} & {kind, *get_args(kind)}:
+                raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
+        return value
 
     @classmethod
     def parse(cls, data: Mapping[str, Any], source: str) -> Self:

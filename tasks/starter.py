@@ -11,12 +11,12 @@ WORDS = {
         valley wallet yellow anchor basket carpet desert eagle finger grape horse jacket kernel lion mirror night
         ocean paper queen robot snake table uncle violin water bread chair dance earth field glass house juice
         knife light money nurse onion plant radio sugar train voice wheel beach clock dream fruit green heart
-    """.split(),
+    """,
     "eval": """
         banana circle doctor feather ghost helmet insect jewel koala lizard monkey napkin olive parrot quartz
         ribbon spider turtle umbrella velvet walnut zebra button cactus dolphin falcon ginger harbor igloo lantern
         meadow noodle pepper salmon temple wizard cherry coffee planet winter
-    """.split(),
+    """,
 }
 
 
@@ -67,9 +67,11 @@ def python(draw: Draw, name: str, word: str, *_: str) -> Task:
         result = await shell.exec(f"python3 -S {name}.py", timeout=5)
         if result.exit_code == 0 and result.output.strip() == word:
             return 1
-        return partial(draw, 0.1 + 0.2 * (word in source) + 0.2 * ("print(" in source))
+        return partial(draw, 0.25 * (1 + (word in source))) if "print(" in source else 0
 
-    wording = draw.rng.choice(["Write a Python script {0}.py that prints {1}.", "Make {0}.py print the word {1}."])
+    wording = draw.rng.choice(
+        ['Write a Python script {}.py that prints "{}".', 'Create {}.py, a script that prints "{}".']
+    )
     step = Step(instruction=wording.format(name, word), grader=grade, solution=f"echo 'print(\"{word}\")' > {name}.py")
     return Task(kind="python", steps=(step,), turns=1)
 
@@ -98,4 +100,4 @@ KINDS = (delete, rename, copy, python, look_first)
 
 @sandgym.family
 def starter(draw: Draw) -> Task:
-    return KINDS[draw.index % len(KINDS)](draw, *draw.rng.sample(WORDS[draw.split], 4))
+    return KINDS[draw.index % len(KINDS)](draw, *draw.rng.sample(WORDS[draw.split].split(), 4))

@@ -53,7 +53,9 @@ def _docker() -> Iterator[Finding]:
         command = ["docker", "version", "--format", "{{.Server.Version}}"]
         version = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
     except subprocess.SubprocessError:
-        yield Finding("note", "docker", f"no engine answers: start it, join the docker group or set DOCKER_HOST; {spare}")
+        yield Finding(
+            "note", "docker", f"no engine answers: start it, join the docker group or set DOCKER_HOST; {spare}"
+        )
     else:
         yield Finding("ok", "docker", f"engine {version}")
 

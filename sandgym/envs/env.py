@@ -24,7 +24,7 @@ class Limits(Settings):
     """All that an episode may sample."""
     context: PositiveInt | None = None
     """Prompt and reply together. Unset, it is 8,192 or the model's own limit if that is less."""
-    observation_bytes: int = Field(10_000, ge=16)
+    observation_bytes: int = Field(default=10_000, ge=16)
     command_seconds: PositiveFloat = 120
     agent_seconds: PositiveFloat | None = None
     grader_seconds: PositiveFloat = 600

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from dataclasses import dataclass
-from numbers import Real
 
 from sandgym.envs.scripts import install
 from sandgym.envs.task import HostGrader, Script
@@ -34,7 +33,8 @@ async def grade(box: Sandbox, grader: Script | HostGrader, seconds: float) -> Gr
 
 async def _call(shell: Shell, grader: HostGrader, seconds: float) -> Grade:
     try:
-        reward = await asyncio.wait_for(grader(shell), seconds)
+        async with asyncio.timeout(seconds):
+            reward = await grader(shell)
     except ProviderError:
         raise
     except TimeoutError:
@@ -76,7 +76,8 @@ def parse_json_reward(data: bytes) -> float:
 
 
 def _finite(value: object, what: str) -> float:
+    value = value.item() if hasattr(value, "item") and getattr(value, "ndim", 0) == 0 else value  # NumPy's scalars
     # The bound keeps a group's variance, and float32 advantages, finite too.
-    if isinstance(value, Real) and -1e15 < value < 1e15:
+    if isinstance(value, int | float) and abs(value) < 1e15:
         return float(value)
     raise GradingError(f"{what} is {value!r:.60}, not a finite number")

@@ -81,7 +81,7 @@ class _Verifier(_WithEnv):
 class _Environment(_WithEnv):
     os: Literal["linux"] = "linux"
     docker_image: str | None = None
-    workdir: str | None = Field(None, pattern=r"^/[^\x00]*$")
+    workdir: str | None = Field(default=None, pattern=r"^/[^\x00]*$")
     cpus: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
     storage_mb: PositiveInt | None = None

@@ -8,7 +8,7 @@ from sandgym.envs.task import Script
 from sandgym.providers.base import Shell
 
 # Shell scripts saved on Windows: drop the BOM and the carriage returns. Other files stay byte for byte.
-TIDY = r"grep -rlZ --include='*.sh' -e $'\r$' -e $'^\xef\xbb\xbf' {} | LC_ALL=C xargs -0r sed -i '1s/^\xef\xbb\xbf//; s/\r$//'"
+TIDY = r"LC_ALL=C find {} -type f -name '*.sh' -exec sed -i $'1s/^\xef\xbb\xbf//; s/\r$//' '{{}}' +"
 
 
 async def install(script: Script, shell: Shell, path: str) -> str:

@@ -24,12 +24,20 @@ def _as_list(sources: Any) -> Any:
     return [str(s) if isinstance(s, Path) else s for s in sources] if isinstance(sources, list | tuple) else sources
 
 
+class AgentChoice(Choice):
+    name: str = "bash"
+
+
+class ProviderChoice(Choice):
+    name: str = "local"
+
+
 class EvalConfig(Settings):
     tasks: tuple[str, ...] = ()
     """Unset, the held-out split of the training families, and the training folders themselves."""
     count: PositiveInt = 64
     """Tasks taken from each family."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(default=None, ge=0)
     """Unset, that of training."""
 
     _listed = field_validator("tasks", mode="before")(_as_list)
@@ -41,8 +49,8 @@ class Config(Settings):
     format_version: Literal[1] = 1
     seed: int = 0
     tasks: tuple[str, ...] = ()
-    agent: Choice = Choice(name="bash")
-    provider: Choice = Choice(name="local")
+    agent: AgentChoice = AgentChoice()
+    provider: ProviderChoice = ProviderChoice()
     concurrency: PositiveInt = 32
     """Sandboxes alive at once."""
     limits: Limits = Limits()
@@ -53,7 +61,7 @@ class Config(Settings):
     """The run stops when this many episodes in a row have aborted."""
 
     model: str | None = None
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For computing. The weights that are trained stay in float32."""
     template_options: dict[str, Any] = Field(default_factory=dict)
@@ -70,7 +78,7 @@ class Config(Settings):
     algorithm: Literal["grpo"] = "grpo"
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 8
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     max_staleness: Literal[0] = 0
     learner: LearnerConfig = LearnerConfig()
     eval: EvalConfig = EvalConfig()

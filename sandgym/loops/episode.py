@@ -136,5 +136,7 @@ class EpisodeRunner:
             try:
                 await control.grade()
             except GradingError as error:
-                raise GradingError(f"the task is broken, as an untouched sandbox gets no reward either: {error}") from None
+                raise GradingError(
+                    f"the task is broken, as an untouched sandbox gets no reward either: {error}"
+                ) from None
         self._sound.add((task.id, step))

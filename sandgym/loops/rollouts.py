@@ -28,7 +28,9 @@ class Rollouts:
             if not callable(getattr(part, method, None)):
                 raise ConfigError(f"{key}: {type(part).__name__} has no method '{method}'")
         self._config = config
-        self._runner = EpisodeRunner(self.agent, self._provider, Quota(config.concurrency), config.limits, config.retries)
+        self._runner = EpisodeRunner(
+            self.agent, self._provider, Quota(config.concurrency), config.limits, config.retries
+        )
         self._aborts_in_a_row = 0
         self._warned: set[str] = set()
 
@@ -81,4 +83,6 @@ class Rollouts:
     def _count_abort(self, episode: Episode) -> None:
         self._aborts_in_a_row = self._aborts_in_a_row + 1 if episode.outcome == "aborted" else 0
         if self._aborts_in_a_row >= self._config.max_aborts:
-            raise RunError(f"{self._aborts_in_a_row} episodes in a row aborted; the last, {episode.task}: {episode.reason}")
+            raise RunError(
+                f"{self._aborts_in_a_row} episodes in a row aborted; the last, {episode.task}: {episode.reason}"
+            )

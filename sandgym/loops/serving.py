@@ -47,4 +47,6 @@ def _load(config: Config, name: str) -> Served:
     if longest and context > longest:
         raise ConfigError(f"limits.context: {context} is more than the {longest} tokens that {name} takes")
     engine = EmbeddedEngine(model, context, config.engine.cache_mb)
-    return Served(name, Policy(engine, template, context, config.sampling.temperature), engine, tokenizer, device, dtype)
+    return Served(
+        name, Policy(engine, template, context, config.sampling.temperature), engine, tokenizer, device, dtype
+    )

@@ -58,7 +58,9 @@ async def train_policy(config: Config, out: Path | None, watcher: Watcher) -> Ru
         if not learner.packs_trees:
             log.warning("%s cannot take a tree mask, so it samples and trains one row at a time", config.model)
         recorder = Recorder(RunFolder.create(out, config.model_dump(mode="json")), watcher)
-        await _Training(config, rollouts, served, learner, recorder, enumerate(tasks.draws(config.seed)), held_out).run()
+        await _Training(
+            config, rollouts, served, learner, recorder, enumerate(tasks.draws(config.seed)), held_out
+        ).run()
     return recorder.folder
 
 
@@ -103,7 +105,9 @@ class _Training:
         draws = list(islice(self.draws, self.config.groups_per_step))
         await self.rollouts.check(task for _, task in draws)
         size, policy = self.config.group_size, self.served.policy
-        jobs = [job for draw, task in draws for job in self.rollouts.group(task, "train", draw, size, policy, self.step)]
+        jobs = [
+            job for draw, task in draws for job in self.rollouts.group(task, "train", draw, size, policy, self.step)
+        ]
         self.recorder.phase(f"step {self.step + 1}/{self.config.steps}: sampling", len(jobs))
         return await self.rollouts.play(jobs, self.recorder.episode)
 
@@ -114,7 +118,9 @@ class _Training:
             episodes = _with_shuffled_rewards(episodes, derive_seed(self.config.seed, "shuffle", self.step))
         size = self.config.group_size
         groups = [Group(tuple(episodes[first : first + size])) for first in range(0, len(episodes), size)]
-        versions = {v for episode in episodes for segment in episode.trajectory.segments for v in segment.versions or ()}
+        versions = {
+            v for episode in episodes for segment in episode.trajectory.segments for v in segment.versions or ()
+        }
         metrics["staleness_max"] = self.step - min(versions, default=self.step)
         lr = self.config.learner.rate(self.step + 1, self.config.steps)
         metrics |= await asyncio.to_thread(self.learner.update, groups, lr)

@@ -90,7 +90,9 @@ class Chat:
             policy.template.decode(ids[:-1] if ids and ids[-1] in request.stop else ids), completion.finish == "length"
         )
         self._segments.append(Segment(parent, fresh.ids, fresh.text))
-        self._segments.append(Segment(len(self._segments) - 1, ids, reply.text, completion.logprobs, completion.versions))
+        self._segments.append(
+            Segment(len(self._segments) - 1, ids, reply.text, completion.logprobs, completion.versions)
+        )
         node = self._history
         for message in (*messages, reply.message):
             node = node.following.setdefault(message, _History())

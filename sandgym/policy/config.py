@@ -8,7 +8,7 @@ from sandgym.settings import Settings
 
 
 class Sampling(Settings):
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, which cannot train."""
     top_p: float = 1.0
 

@@ -129,5 +129,10 @@ def takes_tree_mask(model: Model) -> bool:
         plain = model(input_ids=torch.tensor([[5, 9, 10]], device=model.device), use_cache=False).logits[0, -1]
     except (RuntimeError, TypeError, ValueError, IndexError):
         return False
-    tolerance = (1e-4 if model.dtype == torch.float32 else 0.1) * plain.float().norm()
-    return bool((early - plain).norm() <= tolerance and (late - plain).norm() <= tolerance)
+    return same_logits(model, early, plain) and same_logits(model, late, plain)
+
+
+def same_logits(model: Model, found: Tensor, expected: Tensor) -> bool:
+    """Equal but for rounding in the model's dtype."""
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
+    return bool((found - expected).float().norm() <= tolerance * expected.float().norm())

@@ -48,7 +48,8 @@ class Template:
             ending = self._special.match(self._after_reply([Message("user", "a")]).lstrip())
         except TemplateError as error:
             raise ConfigError(f"model: the chat template of {tokenizer.name_or_path} fails: {error}") from None
-        self.stop = frozenset({*stop, tokenizer.eos_token_id, ending and self._controls[ending[0]]} - {None})
+        ends = (*stop, tokenizer.eos_token_id, self._controls[ending[0]] if ending else None)
+        self.stop = frozenset(token for token in ends if token is not None)
 
     def start(self, messages: Sequence[Message]) -> Encoded:
         """A whole conversation, up to where the next reply begins."""
@@ -77,7 +78,9 @@ class Template:
 
     def _render(self, messages: Sequence[Message]) -> str:
         plain = [{"role": message.role, "content": message.content} for message in messages]
-        return str(self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True, **self._options))
+        return str(
+            self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True, **self._options)
+        )
 
     def _after_reply(self, messages: Sequence[Message]) -> str:
         reply = f"{MARK}reply"
@@ -99,7 +102,7 @@ class Template:
     def _encode_plain(self, text: str) -> list[int]:
         ids = []
         for token in self._plain.encode(text).ids:
-            name = self._plain.id_to_token(token)
+            name = self._plain.id_to_token(token) or ""
             if name in self._controls:  # a unigram vocabulary can match one as a word
                 ids += [piece.id for character in name for piece in self._plain.model.tokenize(character)]
             else:

@@ -5,23 +5,26 @@ agent:
   name: bash
   system: You work in a Linux shell. Answer with one command in a code block.
   examples:
-    - Write a Python script sum.py that prints 2 + 3.
-    - "```bash\necho 'print(2 + 3)' > sum.py\n```"
-    - Read todo.txt, then create the folder that it names.
+    - Read todo.txt, then create the file that it names.
     - "```bash\ncat todo.txt\n```"
-    - photos
-    - "```bash\nmkdir photos\n```"
+    - plan.txt
+    - "```bash\ntouch plan.txt\n```"
+    - Write a Python script greet.py that prints "hello".
+    - "```bash\necho 'print(\"hello\")' > greet.py\n```"
 limits:
   turns: 3
   tokens_per_turn: 28
   observation_bytes: 120
   command_seconds: 2
+sampling:
+  temperature: 0.8
 concurrency: 50
-steps: 30
+steps: 20
 groups_per_step: 5
 group_size: 8
 learner:
   lr: 2.0e-5
+  final_lr_ratio: 0.25
   micro_batch_tokens: 640
 eval:
   count: 100

@@ -23,10 +23,8 @@ class Clipped:
             self.cut += extra
 
     def __bytes__(self) -> bytes:
-        if not self.cut:
-            return bytes(self._data)
-        half = self._limit // 2
-        return b"%b\n[... %d bytes cut ...]\n%b" % (self._data[:half], self.cut, self._data[half:])
+        data, half = bytes(self._data), self._limit // 2
+        return b"%b\n[... %d bytes cut ...]\n%b" % (data[:half], self.cut, data[half:]) if self.cut else data
 
 
 class Reply:

@@ -5,7 +5,6 @@ import posixpath
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -19,10 +18,12 @@ STOP_SECONDS = 20
 NO_SUCH_FILE = 44
 
 
-@cache
-def supervisor_script() -> str:
-    """Run it as process 1, with `bash -c SCRIPT NAME WORKDIR`."""
-    return Path(__file__).with_name("supervisor.sh").read_text()
+SUPERVISOR = Path(__file__).with_name("supervisor.sh")
+
+
+def supervisor_argv(workdir: str) -> list[str]:
+    """What to run as process 1. The script follows on stdin, where `ps` and `pgrep -f` do not find it."""
+    return ["/bin/bash", "-c", f'read -rN{SUPERVISOR.stat().st_size}; eval "$REPLY"', "sandgym", workdir]
 
 
 class StreamShell:
@@ -47,7 +48,8 @@ class StreamShell:
         self._turn = asyncio.Lock()
         self._in_step = True  # false from a request to its reply, and for good if that never comes
 
-    async def ready(self) -> None:
+    async def start(self) -> None:
+        self._stdin.write(SUPERVISOR.read_bytes())
         await self._transfer("ping")
 
     async def exec(self, command: str, *, timeout: float | None = None, limit: int = OUTPUT_LIMIT) -> Result:
@@ -57,14 +59,16 @@ class StreamShell:
             reply = await self._request(self._commands, limit, "run", command)
             timed_out = False
             try:
-                await asyncio.wait_for(self._commands.answered(), timeout)
+                async with asyncio.timeout(timeout):
+                    await self._commands.answered()
             except TimeoutError:
                 timed_out = True
             finally:
                 if reply.status is None:  # also when cancelled, or the command would run on into the grading
                     self._send("stop")
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._commands.answered(), STOP_SECONDS)
+                        async with asyncio.timeout(STOP_SECONDS):
+                            await self._commands.answered()
                 self._in_step = reply.status is not None
         if reply.status is None:
             raise await self._blame("the shell was lost")
@@ -106,8 +110,10 @@ class StreamShell:
                     body.seek(0)
                     while chunk := body.read(2**20):
                         self._stdin.write(chunk)
-                        await asyncio.wait_for(self._stdin.drain(), ANSWER_SECONDS)
-                await asyncio.wait_for(self._transfers.answered(), ANSWER_SECONDS)
+                        async with asyncio.timeout(ANSWER_SECONDS):
+                            await self._stdin.drain()
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await self._transfers.answered()
             self._in_step = reply.status is not None
         if reply.status is None:
             raise await self._blame(_last_line(reply) or "the shell was lost")

@@ -8,11 +8,11 @@ from sandgym.settings import Settings
 class LearnerConfig(Settings):
     lr: PositiveFloat = 1e-6
     warmup_steps: NonNegativeInt = 0
-    final_lr_ratio: float = Field(1.0, gt=0, le=1)
+    final_lr_ratio: float = Field(default=1.0, gt=0, le=1)
     """After the warm-up the rate falls linearly, to this share of `lr` at the last step."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     max_grad_norm: PositiveFloat = 1.0
-    clip: float = Field(0.2, gt=0, lt=1)
+    clip: float = Field(default=0.2, gt=0, lt=1)
     """How far a token's probability may move from the sampler's, as a ratio, before it stops giving gradient."""
     micro_batch_tokens: PositiveInt = 1024
     """Tokens in one forward pass. It sets the memory used, and not the result."""

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from sandgym.policy.embedded.sequence import Distribution, Sequence
-from sandgym.policy.models import Model, cache_argument, logits_at
+from sandgym.policy.models import Model, cache_argument, logits_at, same_logits
 
 
 @dataclass
@@ -22,6 +22,7 @@ class PlainDecoder:
     def __init__(self, model: Model, capacity: int) -> None:
         self._model, self._capacity = model, capacity
         self._cache_name = cache_argument(model)
+        self._keeps_caches = self._can_resume()
         self.computed_tokens = 0
         self.clear()
 
@@ -30,7 +31,7 @@ class PlainDecoder:
         self._finished: list[_State] = []
 
     def release(self, sequence: Sequence) -> None:
-        if state := self._states.pop(sequence, None):
+        if (state := self._states.pop(sequence, None)) and self._keeps_caches:
             self._finished.append(state)
 
     def step(self, sequences: list[Sequence], version: int) -> None:
@@ -43,13 +44,22 @@ class PlainDecoder:
 
         for sequence in sequences:
             state = self._states[sequence]
-            new = sequence.ids[len(state.ids) :]
-            ids = torch.tensor([new], device=self._model.device)
-            last = torch.tensor([len(new) - 1], device=self._model.device)
-            logits = logits_at(self._model, last, input_ids=ids, use_cache=True, **{self._cache_name: state.cache})
-            state.ids += new
-            self.computed_tokens += len(new)
-            sequence.extend(Distribution.of(logits[0], sequence.request.temperature), version)
+            self.computed_tokens += len(sequence.ids) - len(state.ids)
+            logits = self._feed(state, sequence.ids[len(state.ids) :])
+            sequence.extend(Distribution.of(logits, sequence.request.temperature), version)
+
+    def _feed(self, state: _State, new: list[int]) -> torch.Tensor:
+        ids = torch.tensor([new], device=self._model.device)
+        last = torch.tensor([len(new) - 1], device=self._model.device)
+        state.ids += new
+        return logits_at(self._model, last, input_ids=ids, use_cache=True, **{self._cache_name: state.cache})[0]
+
+    @torch.no_grad()
+    def _can_resume(self) -> bool:
+        """Some recurrent layers silently start afresh when they are given several tokens on top of a cache."""
+        whole, halves = (_State([], DynamicCache(config=self._model.config)) for _ in range(2))
+        self._feed(halves, [5, 6, 7, 8])
+        return same_logits(self._model, self._feed(halves, [9, 10]), self._feed(whole, halves.ids.copy()))
 
     def _resume(self, ids: list[int]) -> _State:
         for index, state in enumerate(self._finished):

@@ -113,7 +113,7 @@ class TreeDecoder:
             _advance(path, child)
 
     def _grow(self, sequences: list[Sequence]) -> tuple[dict[_Node, tuple[int, np.ndarray]], list[Sequence]]:
-        """The nodes to compute, each with its token and the slots that it sees, and the sequences that reach their end."""
+        """The nodes to compute, each with its token and the slots that it sees, and the sequences now due a token."""
         batch: dict[_Node, tuple[int, np.ndarray]] = {}
         ready = []
         for sequence in sequences:

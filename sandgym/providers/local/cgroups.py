@@ -61,7 +61,9 @@ def _can_join(parent: Parent) -> bool:
     except OSError:
         return False
     try:
-        return not subprocess.run(["/bin/sh", "-c", 'echo 0 >"$0"', trial / parent.door], capture_output=True).returncode
+        return not subprocess.run(
+            ["/bin/sh", "-c", 'echo 0 >"$0"', trial / parent.door], capture_output=True
+        ).returncode
     finally:
         trial.rmdir()
 

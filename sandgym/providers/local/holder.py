@@ -59,7 +59,8 @@ async def answers(process: Process) -> bool:
         return False
     process.stdin.write(b"\n")
     with suppress(TimeoutError):
-        return bool(await asyncio.wait_for(process.stdout.readline(), ANSWER_SECONDS))
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return bool(await process.stdout.readline())
     return False
 
 

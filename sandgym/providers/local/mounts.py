@@ -86,7 +86,9 @@ def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
         shared += [box / "logs/agent", box / "logs/artifacts"]
     for path in shared:
         inside = f"/{path.relative_to(box)}"
-        args += ["--symlink", os.readlink(path), inside] if path.is_symlink() else ["--bind-try", f"/box{inside}", inside]
+        args += (
+            ["--symlink", os.readlink(path), inside] if path.is_symlink() else ["--bind-try", f"/box{inside}", inside]
+        )
     return [*args, *_system(host)]
 
 

@@ -11,7 +11,7 @@ from sandgym.providers.local import mounts
 from sandgym.providers.local.cgroups import Cgroup
 from sandgym.providers.local.holder import Holder, answers, hold, spawn
 from sandgym.providers.local.host import Host, inspect_host, namespace_advice
-from sandgym.providers.shell import ShellSandbox, StreamShell, supervisor_script
+from sandgym.providers.shell import ShellSandbox, StreamShell, supervisor_argv
 
 # Enough to act as root on the sandbox's own files and processes, and not to mount or trace.
 CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE")
@@ -77,24 +77,26 @@ class _Room:
             argv += ["--cap-add", f"CAP_{capability}"]
         for name, value in {**mounts.ENV, **env, **self._spec.env}.items():
             argv += ["--setenv", name, value]
-        argv += ["/bin/bash", "-c", self._rlimits() + supervisor_script(), "sandgym", self.workdir]
+        argv += supervisor_argv(self.workdir)
         joins = "".join(f"echo 0 >{shlex.quote(door)} && " for door in self._cgroup.doors)
-        async with spawn(["/bin/sh", "-c", f'{joins}exec "$@"', "sh", *self._holder.entry(), *argv]) as process:
+        async with spawn(
+            ["/bin/sh", "-c", f'{joins}exec "$@"', "sh", *self._holder.entry(), *self._rlimits(), *argv]
+        ) as process:
             assert process.stdin and process.stdout and process.stderr
             shell = StreamShell(process.stdin, process.stdout, process.stderr, self.workdir, self._blame)
             try:
-                await shell.ready()
+                await shell.start()
                 yield shell
             finally:
                 await shell.close()
 
-    def _rlimits(self) -> str:
-        limits = "-c 0"
+    def _rlimits(self) -> list[str]:
+        limits = ["prlimit", "--core=0"]
         if "memory" not in self._host.cgroups:
-            limits += f" -d {self._spec.memory_mb * 1024}"
+            limits.append(f"--data={self._spec.memory_mb * 2**20}")
         if "pids" not in self._host.cgroups and self._host.counts_processes_apart:
-            limits += f" -u {self._spec.processes}"
-        return f"ulimit {limits} 2>/dev/null\n"
+            limits.append(f"--nproc={self._spec.processes}")
+        return limits
 
     async def _blame(self, what: str) -> Exception:
         # The holder is out of the agent's reach and outside its limits: if it is gone, that was not the agent.

@@ -1,0 +1,44 @@
+"""Does the demo learn? Three seeds and a control with shuffled rewards, on 400 fixed held-out tasks."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import sandgym
+from sandgym.runs.summary import wilson_interval
+
+TASKS = 400
+RUNS = {"seed 1": {"seed": 1}, "seed 2": {"seed": 2}, "seed 3": {"seed": 3}}
+RUNS["shuffled rewards"] = {"seed": 1, "shuffle_rewards": True}
+
+
+def row(label: str, episodes: list[sandgym.Episode]) -> None:
+    graded = Counter(episode.kind for episode in episodes if episode.reward is not None)
+    solved = Counter(episode.kind for episode in episodes if episode.solved)
+    cells = []
+    for wins, total in [(solved.total(), graded.total()), *((solved[kind], graded[kind]) for kind in sorted(graded))]:
+        low, high = wilson_interval(wins, total)
+        cells.append(f"{wins / total * 100:.0f} ({low * 100:.0f}-{high * 100:.0f})")
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def greedy(out: Path, **settings: object) -> list[sandgym.Episode]:
+    """Shows how much of the gain is more than a sharper distribution."""
+    return sandgym.run(config="demo", count=TASKS, sampling={"temperature": 0}, out=out, **settings)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        stock = greedy(Path(scratch, "stock"))
+        print(f"| Success, % | all | {' | '.join(sorted({episode.kind for episode in stock}))} |")
+        row("stock, greedy", stock)
+        for label, settings in RUNS.items():
+            run = sandgym.train("demo", out=Path(scratch, label), eval={"count": TASKS}, eval_every=0, **settings)
+            held_out = [episode for episode in run.episodes() if episode.split == "eval"]
+            row(f"{label}, before", [episode for episode in held_out if episode.step == 0])
+            row(f"{label}, after", [episode for episode in held_out if episode.step > 0])
+            row(f"{label}, after, greedy", greedy(Path(scratch, f"{label} greedy"), model=str(run.checkpoint())))
+
+
+if __name__ == "__main__":
+    main()

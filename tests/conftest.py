@@ -1,0 +1,42 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from sandgym.providers.local.provider import LocalProvider
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def provider():
+    return LocalProvider()
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    """Runs with no --out land in the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from helpers import SMOL
+
+    from sandgym.policy.models import load_tokenizer
+
+    return load_tokenizer(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tokenizer, tmp_path_factory):
+    """A random model and a tokenizer of single bytes, saved as `from_pretrained` wants them."""
+    from tiny import tiny_model
+
+    tokenizer = tokenizer.train_new_from_iterator([""], vocab_size=1, show_progress=False)
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,110 @@
+import asyncio
+import json
+import random
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sandgym.agents.scripted import ScriptAgent
+from sandgym.envs.env import Limits
+from sandgym.envs.task import Script, Step, Task
+from sandgym.loops.episode import EpisodeRunner, Job
+from sandgym.policy.engine import Completion
+from sandgym.providers.local.provider import LocalProvider
+from sandgym.providers.quota import Quota
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REWARD = "/logs/verifier/reward.txt"
+DONE_TEST = f"#!/bin/bash\nif [ -f done ]; then echo 1; else echo 0; fi > {REWARD}\n"
+SANDGYM = [sys.executable, "-m", "sandgym"]
+
+
+def make_step(test=DONE_TEST, **fields):
+    grader = Script({"test.sh": test}) if isinstance(test, str) else test
+    return Step(instruction="Make a file named done.", grader=grader, **fields)
+
+
+def make_task(test=DONE_TEST, *, agent_seconds=None, grader_seconds=None, **fields):
+    step = make_step(test, agent_seconds=agent_seconds, grader_seconds=grader_seconds)
+    return Task(id="task", steps=(step,), **fields)
+
+
+def write_task(folder, toml="", test=DONE_TEST, solution="#!/bin/bash\ntouch done\n", **environment):
+    files = {"task.toml": toml, "instruction.md": "Make a file named done.\n", "tests/test.sh": test}
+    files |= {"solution/solve.sh": solution, **{f"environment/{name}": text for name, text in environment.items()}}
+    for name, text in files.items():
+        if text is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return folder
+
+
+def make_runner(agent, provider=None, retries=0, slots=8, **limits):
+    agent = ScriptAgent(commands=agent) if isinstance(agent, list) else agent
+    return EpisodeRunner(agent, provider or LocalProvider(), Quota(slots), Limits(**limits), retries)
+
+
+async def play(task, agent, policy=None, **options):
+    """One episode. A list stands for the script agent with those commands."""
+    return await make_runner(agent, **options).run(Job(task=task, group="g", policy=policy))
+
+
+class ScriptedEngine:
+    """Gives the replies in turn. A string is encoded and ends with the stop token; a list is taken as ids."""
+
+    def __init__(self, tokenizer, replies, delay=0):
+        stop = [tokenizer.eos_token_id]
+        self.replies = [
+            tokenizer.encode(r, add_special_tokens=False) + stop if isinstance(r, str) else r for r in replies
+        ]
+        self.requests = []
+        self.delay = delay
+
+    async def generate(self, request):
+        self.requests.append(request)
+        ids = tuple(self.replies[len(self.requests) - 1][: request.max_tokens])
+        await asyncio.sleep(self.delay)
+        finish = "stop" if not ids or ids[-1] in request.stop else "length"
+        return Completion(ids=ids, logprobs=(-0.5,) * len(ids), versions=(0,) * len(ids), finish=finish)
+
+
+def scripted_policy(tokenizer, replies, context=4096, delay=0):
+    from sandgym.policy.chat import Policy
+    from sandgym.policy.template import Template
+
+    return Policy(ScriptedEngine(tokenizer, replies, delay), Template(tokenizer, {}), context, 1.0)
+
+
+def block(command):
+    return f"```bash\n{command}\n```"
+
+
+def unique_sleep():
+    """A command that can be found among the host's processes."""
+    return f"sleep {random.SystemRandom().randrange(10**8, 10**9)}"
+
+
+def running(command):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if path.read_bytes().replace(b"\0", b" ").strip() == command.encode():
+                found.append(int(path.parent.name))
+    return found
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return bool(condition())
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*SANDGYM, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options)
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]

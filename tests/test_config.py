@@ -1,0 +1,78 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandgym import ConfigError
+from sandgym.loops.config import PRESETS, Config, load_config
+from sandgym.loops.rollouts import Rollouts
+from sandgym.settings import parse_overrides
+
+
+def demo(*overrides):
+    return load_config("demo", parse_overrides(overrides))
+
+
+@pytest.mark.parametrize("preset", sorted(PRESETS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_preset_loads_and_survives_being_written_out(preset):
+    config = load_config(preset.stem, {})
+    assert Rollouts(config).agent and load_config(config.model_dump(mode="json"), {}) == config
+
+
+def test_overrides_reach_nested_keys_and_leave_their_siblings():
+    config = demo("learner.lr=1e-5", "tasks=[a, b]", "agent.system=Hi", "provider.name=local")
+    assert (config.learner.lr, config.tasks, config.agent.system) == (1e-5, ("a", "b"), "Hi")
+    assert config.agent.examples == demo().agent.examples
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stesp=3", "stesp: unknown key; did you mean 'steps'"),
+        ("learner.rl=3", "learner.rl: unknown key"),
+        ("agent.sytsem=a", "agent.sytsem: unknown key"),
+        ("provider.image=a", "provider.*image"),
+        ("steps=many", "steps: .*'many'"),
+        ("steps=true", "steps"),
+        ("steps.a=1", "steps"),
+        ("learner.lr=.nan", "learner.lr"),
+        ("sampling.top_p=0.9", "sampling.top_p: only 1"),
+        ("group_size=1", "group_size"),
+        ("agent=nobody", "agent: none is named 'nobody'; choose from bash"),
+        ("agent=no.such:thing", "cannot load 'no.such:thing'"),
+        ("steps", "key=value"),
+        ("tasks=[a", "tasks"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(override, message):
+    with pytest.raises(ConfigError, match=message):
+        Rollouts(demo(override))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_bytes("tasks: tâches\r\nlearner:\r\n  lr: 1e-5".encode(encoding))
+    config = load_config("c.yaml", {})
+    assert (config.tasks, config.learner.lr) == (("tâches",), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("- a", "key: value"), ("a: 1\n\tb: 2", "line 2"), ("steps: 1\nsteps: 2", "set twice"), ("", "tasks")],
+)
+def test_bad_yaml_names_the_file(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=f"c.yaml: .*{message}"):
+        load_config("c.yaml", {})
+
+
+keys = st.lists(st.sampled_from([*Config.model_fields, "name", "lr", ""]), min_size=1, max_size=3).map(".".join)
+
+
+@given(
+    keys, st.text(max_size=8) | st.sampled_from(["{}", "[]", "null", "{1: 2}", "{[]: 1}", "2026-13-45", "!!x", "*a"])
+)
+def test_any_override_gives_a_config_or_a_config_error(key, value):
+    with suppress(ConfigError):
+        assert isinstance(demo(f"{key}={value}"), Config)

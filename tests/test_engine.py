@@ -1,0 +1,162 @@
+"""The embedded engine, against ordinary forward passes."""
+
+import asyncio
+import random
+import threading
+from collections import Counter
+from contextlib import closing
+
+import pytest
+import torch
+from tiny import ROWS, TREES, plain_logprobs, tiny_model
+
+from sandgym.errors import ConfigError, EngineError
+from sandgym.policy.embedded import engine as embedded
+from sandgym.policy.embedded.engine import EmbeddedEngine
+from sandgym.policy.engine import Request
+from sandgym.policy.models import takes_tree_mask
+
+
+def request(prompt, max_tokens=6, seed=0, temperature=1.0, stop=()):
+    return Request(
+        prompt=tuple(prompt), max_tokens=max_tokens, stop=frozenset(stop), temperature=temperature, seed=seed
+    )
+
+
+def random_ids(count, seed=0):
+    return random.Random(seed).choices(range(3, 50), k=count)
+
+
+@torch.no_grad()
+def gap(model, asked, completion):
+    expected = plain_logprobs(model, asked.prompt + completion.ids, asked.temperature or 1)[len(asked.prompt) - 1 :]
+    return (expected - torch.tensor(completion.logprobs)).abs().max().item()
+
+
+async def episode(engine, reference, prompt, seed, turns=3, temperature=1.0):
+    for turn in range(turns):
+        asked = request(prompt, 3 + seed % 4, seed * 10 + turn, temperature)
+        completion = await engine.generate(asked)
+        assert gap(reference, asked, completion) < 1e-4
+        prompt = [*prompt, *completion.ids, *random_ids(4, seed)]
+    return prompt
+
+
+@pytest.fixture
+def engine():
+    with closing(EmbeddedEngine(tiny_model(), 2048)) as made:
+        yield made
+
+
+@pytest.mark.parametrize("kind", [*TREES, *ROWS])
+async def test_logprobs_match_a_plain_forward_pass(kind):
+    reference = tiny_model(kind)
+    assert takes_tree_mask(reference) == (kind in TREES)
+    with closing(EmbeddedEngine(tiny_model(kind), 256)) as engine:
+        await asyncio.gather(
+            *(episode(engine, reference, random_ids(9 + s % 2), s, temperature=(1, 0.6, 0)[s % 3]) for s in range(6))
+        )
+
+
+async def test_a_prompt_longer_than_one_step_is_prefilled_in_pieces(engine):
+    await asyncio.gather(
+        *(episode(engine, tiny_model(), random_ids(700 + 500 * (s % 2)), s, turns=2) for s in range(4))
+    )
+
+
+async def test_a_shared_prompt_is_computed_once(engine):
+    await asyncio.gather(*(engine.generate(request(random_ids(200), 5, seed)) for seed in range(8)))
+    assert engine.decoder.computed_tokens <= 200 + 8 * 4
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+async def test_an_episodes_cache_is_kept_between_turns(kind):
+    with closing(EmbeddedEngine(tiny_model(kind), 256)) as engine:
+        whole = await episode(engine, tiny_model(kind), random_ids(50), seed=1, turns=10)
+        assert engine.decoder.computed_tokens == len(whole) - 5
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+async def test_a_small_cache_evicts_and_stays_right(kind, monkeypatch):
+    monkeypatch.setattr(embedded, "CACHE_TOKENS_AT_MOST", 120)
+    reference = tiny_model(kind)
+    with closing(EmbeddedEngine(tiny_model(kind), 120)) as engine:
+        wholes = await asyncio.gather(
+            *(episode(engine, reference, random_ids(12, s % 3), s, turns=4) for s in range(24))
+        )
+        assert engine.decoder.computed_tokens > sum(map(len, wholes))
+
+
+def test_a_cache_too_small_for_one_context_is_refused():
+    with pytest.raises(ConfigError, match=r"engine\.cache_mb"):
+        EmbeddedEngine(tiny_model(), 100_000, cache_mb=1)
+
+
+async def test_a_late_short_request_overtakes_a_long_one_which_can_be_cancelled(engine):
+    long = asyncio.create_task(engine.generate(request([3, 4], 2000)))
+    while not engine.decoder.computed_tokens:
+        await asyncio.sleep(0.001)
+    await engine.generate(request([5, 6], 2))
+    assert not long.done()
+    long.cancel()
+    await engine.load_weights(tiny_model().state_dict(), 1)  # waits for whatever still runs
+    assert engine.decoder.computed_tokens < 2000
+
+
+async def test_the_event_loop_runs_while_the_model_does():
+    model, entered, proceed = tiny_model(), threading.Event(), threading.Event()
+    with closing(EmbeddedEngine(model, 64)) as engine:
+        model.register_forward_pre_hook(lambda *_: (entered.set(), proceed.wait(20), None)[-1])
+        task = asyncio.create_task(engine.generate(request([3], 1)))
+        while not entered.is_set():
+            await asyncio.sleep(0.001)
+        assert not task.done()
+        proceed.set()
+        assert len((await task).ids) == 1
+
+
+async def test_a_seed_gives_the_same_tokens_in_any_company(engine):
+    requests = [request(random_ids(10), 12, seed) for seed in range(6)]
+    together = [completion.ids for completion in await asyncio.gather(*map(engine.generate, requests))]
+    await engine.load_weights(tiny_model().state_dict(), 1)
+    assert [(await engine.generate(asked)).ids for asked in requests] == together
+    assert len(set(together)) == 6
+
+
+async def test_tokens_are_drawn_by_their_probabilities(engine):
+    completions = await asyncio.gather(*(engine.generate(request([3, 4], 1, seed, 0.6)) for seed in range(3000)))
+    counts = Counter(completion.ids[0] for completion in completions)
+    expected = torch.softmax(tiny_model()(torch.tensor([[3, 4]])).logits[0, -1] / 0.6, -1)
+    assert max(abs(counts[token] / 3000 - share) for token, share in enumerate(expected.tolist())) < 0.03
+
+
+async def test_the_stop_token_ends_a_reply_and_is_kept(engine):
+    whole = await engine.generate(request([3, 4], 8))
+    stopped = await engine.generate(request([3, 4], 8, stop=[whole.ids[3]]))
+    assert (whole.finish, len(whole.ids)) == ("length", 8)
+    assert (stopped.finish, stopped.ids) == ("stop", whole.ids[: whole.ids.index(whole.ids[3]) + 1])
+
+
+async def test_new_weights_leave_nothing_stale(engine):
+    asked, new = request(random_ids(200)), tiny_model(seed=1)
+    before = await engine.generate(asked)
+    await engine.load_weights(new.state_dict(), 1)
+    after = await engine.generate(asked)
+    assert gap(new, asked, after) < 1e-4 < gap(new, asked, before)
+    assert (set(before.versions), set(after.versions)) == ({0}, {1})
+
+
+async def test_nothing_samples_from_half_loaded_weights(engine):
+    state = tiny_model(seed=1).state_dict()
+    with pytest.raises(EngineError):
+        await engine.load_weights(dict(list(state.items())[:3]), 1)
+    with pytest.raises(EngineError, match="did not load"):
+        await engine.generate(request([3]))
+    await engine.load_weights(state, 1)
+    await episode(engine, tiny_model(seed=1), [3], 0)
+
+
+async def test_the_engine_outlives_a_failed_step(engine):
+    with pytest.raises(EngineError):
+        await engine.generate(request([3, 4, 999]))
+    await episode(engine, tiny_model(), [3, 4], 0)

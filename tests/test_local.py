@@ -1,0 +1,180 @@
+"""What a local sandbox can reach, what limits it, and when it ends."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import SANDGYM, eventually, running, unique_sleep, write_task
+
+from sandgym.errors import ConfigError
+from sandgym.providers.base import SandboxSpec
+from sandgym.providers.local import cgroups, mounts
+from sandgym.providers.local.host import inspect_host, namespace_advice
+
+needs_cgroups = pytest.mark.skipif(len(inspect_host().cgroups) < 3, reason="this user cannot make cgroups")
+
+
+def children():
+    return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+
+
+def groups_of(pid):
+    return [group for parent in inspect_host().cgroups.values() for group in parent.path.glob(f"sandgym-*.{pid}.*")]
+
+
+async def output(provider, command, **spec):
+    async with provider.open(SandboxSpec(**spec)) as box:
+        return (await box.exec(command, timeout=30)).output
+
+
+async def test_tools_are_read_only_and_the_rest_is_writable(provider):
+    command = "for d in /app /tmp ~ / /usr /usr/bin /etc /dev; do touch $d/x 2>/dev/null && echo $d; done"
+    command += "; python -c 'print(6*7)'"
+    assert (await output(provider, command)).split() == ["/app", "/tmp", "/root", "/", "42"]
+
+
+async def test_our_python_stands_in_where_the_system_has_none(provider, monkeypatch):
+    monkeypatch.setattr(mounts, "SYSTEM_PYTHON", Path("/usr/bin/no-python"))
+    assert await output(provider, "python -c 'import json, sys; print(sys.version)'") == sys.version + "\n"
+
+
+async def test_nothing_of_the_hosts_comes_in(provider, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOST_SECRET", "hunter2")
+    seen = await output(provider, f"env; cat /proc/*/environ /proc/*/cmdline; ls -A ~ /home {tmp_path} /etc/shadow")
+    assert "hunter2" not in seen and "pytest" not in seen.replace(str(tmp_path), "")
+    assert seen.count("No such file") == 3 and seen.endswith("/root:\n")
+
+
+async def test_the_hosts_loopback_is_out_of_reach_and_the_sandbox_has_its_own(provider):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert "refused" in await output(provider, f": </dev/tcp/127.0.0.1/{server.getsockname()[1]}")
+    listen = "import socket; socket.create_server(('localhost', 80)); print(socket.if_nameindex()[0][1])"
+    assert await output(provider, f'python -c "{listen}"') == "lo\n"
+
+
+async def test_the_sandboxs_root_does_not_own_the_hosts_devices(provider):
+    assert await output(provider, "[ -O /dev/null ] || echo no; [ -O /app ] && echo yes") == "no\nyes\n"
+
+
+async def test_a_task_folder_among_the_hosts_tools_is_hidden(provider):
+    assert await output(provider, "ls /usr/share")
+    assert await output(provider, "ls /usr/share", hidden=(Path("/usr/share"),)) == ""
+
+
+async def test_sandboxes_share_nothing(provider):
+    async with provider.open(SandboxSpec()) as first:
+        await first.exec("touch /app/a /tmp/a ~/a /dev/shm/a")
+        assert await output(provider, "find /app /tmp ~ /dev/shm -name a") == ""
+
+
+@pytest.fixture(params=[pytest.param("cgroups", marks=needs_cgroups), "rlimits"])
+def limited(request, provider):
+    if request.param == "rlimits":
+        provider._host = replace(provider._host, cgroups={})
+    return provider
+
+
+async def test_memory_is_limited(limited):
+    command = "for n in 20 400; do python -c \"x = b'1' * ($n << 20); print('got', $n)\"; done"
+    seen = await output(limited, command, memory_mb=128)
+    assert "got 20" in seen and "got 400" not in seen
+
+
+async def test_processes_are_limited(limited):
+    program = "import subprocess\ntry:\n for n in range(99): subprocess.Popen(['sleep', '9'])\nexcept OSError: print(n)"
+    assert 5 < int(await output(limited, f'python -c "{program}"', processes=24)) < 24
+
+
+async def test_a_fork_bomb_ends_at_its_timeout(limited):
+    async with limited.open(SandboxSpec(processes=32)) as box:
+        assert (await box.exec("f() { f | f & }; f; while :; do :; done", timeout=0.5)).timed_out
+        assert int((await box.exec("sleep 0.2; p=(/proc/[0-9]*); echo ${#p[@]}")).output.split()[-1]) == 2
+
+
+async def test_disk_is_limited(provider):
+    seen = await output(provider, "head -c 6M /dev/zero >a && echo one && head -c 6M /dev/zero >/tmp/b", storage_mb=8)
+    assert "one" in seen and "No space left" in seen
+
+
+async def test_limits_that_cannot_hold_give_warnings(provider):
+    provider._host = replace(provider._host, cgroups={}, can_size_tmpfs=False)
+    warnings = " ".join(await provider.check(SandboxSpec(cpus=1)))
+    assert all(key in warnings for key in ("memory_mb", "cpus", "storage_mb"))
+
+
+@pytest.mark.parametrize(
+    "spec", [{"image": "a"}, {"network": "public"}, {"network": "allowlist"}, {"workdir": "/usr/a"}]
+)
+async def test_what_cannot_run_is_refused(provider, spec):
+    with pytest.raises(ConfigError):
+        await provider.check(SandboxSpec(**spec))
+
+
+async def test_closing_leaves_nothing(provider):
+    sleep, before = unique_sleep(), (children(), len(os.listdir("/proc/self/fd")))
+    async with provider.open(SandboxSpec()) as box, box.grading() as grader:
+        await box.exec(f"setsid {sleep} & sleep 0.1")
+        await grader.exec(f"setsid {sleep} & sleep 0.1")
+        assert len(running(sleep)) == 2
+    assert not running(sleep) and not groups_of(os.getpid())
+    assert (children(), len(os.listdir("/proc/self/fd"))) == before
+
+
+async def test_cancelling_at_any_moment_of_creation_leaves_nothing(provider):
+    name, before = unique_sleep().replace(" ", ""), children()
+
+    async def live():
+        async with provider.open(SandboxSpec(env={name: "1"}, storage_mb=977)) as box, box.grading():
+            await asyncio.Event().wait()
+
+    for milliseconds in range(50):
+        task = asyncio.create_task(live())
+        await asyncio.sleep(milliseconds / 1000)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+    assert children() == before and not groups_of(os.getpid())
+    assert eventually(lambda: subprocess.run(["pgrep", "-f", f"{name}|size {977 * 2**20}"]).returncode == 1)
+
+
+async def test_a_sandbox_does_not_depend_on_a_short_lived_thread(provider):
+    loop, stack, opened = asyncio.new_event_loop(), AsyncExitStack(), []
+    opening = stack.enter_async_context(provider.open(SandboxSpec()))
+    thread = threading.Thread(target=lambda: opened.append(loop.run_until_complete(opening)))
+    thread.start()
+    thread.join()
+    assert (await asyncio.to_thread(loop.run_until_complete, opened[0].exec("sleep 0.1; echo up"))).output == "up\n"
+    await asyncio.to_thread(loop.run_until_complete, stack.aclose())
+    loop.close()
+
+
+def test_kill_9_ends_a_runs_sandboxes_and_a_sweep_spares_the_living(tmp_path):
+    sleeps, runs = [unique_sleep(), unique_sleep()], []
+    try:
+        for index, sleep in enumerate(sleeps):
+            task = write_task(tmp_path / str(index), solution=f"setsid {sleep} & {sleep}")
+            runs.append(subprocess.Popen([*SANDGYM, "run", task, "--agent", "oracle", "-n", "4"]))
+        assert eventually(lambda: all(len(running(sleep)) == 8 for sleep in sleeps))
+        alive = groups_of(runs[1].pid)
+        runs[0].kill()
+        runs[0].wait()
+        assert eventually(lambda: not running(sleeps[0]))
+        assert eventually(lambda: cgroups.sweep(inspect_host().cgroups) >= 0 and not groups_of(runs[0].pid))
+        assert len(running(sleeps[1])) == 8 and groups_of(runs[1].pid) == alive
+    finally:
+        for run in runs:
+            run.terminate()
+            run.wait()
+
+
+def test_a_restriction_on_user_namespaces_is_named_with_its_cure(tmp_path):
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
+    assert "sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in namespace_advice(tmp_path)

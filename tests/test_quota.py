@@ -1,0 +1,90 @@
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandgym.errors import ConfigError
+from sandgym.providers.quota import Quota
+
+
+class Meter:
+    def __init__(self, quota):
+        self.quota, self.inside, self.peak, self.order = quota, 0, 0, []
+        self.lock = threading.Lock()
+
+    async def use(self, name=None, seconds=0.0):
+        async with self.quota.slot():
+            with self.lock:
+                self.inside += 1
+                self.peak = max(self.peak, self.inside)
+                self.order.append(name)
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                with self.lock:
+                    self.inside -= 1
+
+    async def crowd(self, size):
+        await asyncio.gather(*(self.use(index, 0.002) for index in range(size)))
+
+
+def test_loops_on_several_threads_stay_under_one_cap():
+    meter = Meter(Quota(3))
+    threads = [threading.Thread(target=asyncio.run, args=[meter.crowd(30)]) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (meter.peak, len(meter.order)) == (3, 120)
+
+
+def test_loops_in_turn_leave_nothing_behind():
+    meter, loops = Meter(Quota(2)), []
+
+    async def visit():
+        loops.append(weakref.ref(asyncio.get_running_loop()))
+        await meter.crowd(6)
+
+    for _ in range(5):
+        asyncio.run(visit())
+    gc.collect()
+    assert meter.order == [*range(6)] * 5
+    assert [loop() for loop in loops] == [None] * 5
+
+
+def test_slots_of_a_loop_that_closed_come_back():
+    quota, loop = Quota(1), asyncio.new_event_loop()
+    slot = quota.slot()
+    loop.run_until_complete(slot.__aenter__())
+    threading.Timer(0.1, loop.close).start()
+    meter = Meter(quota)
+    asyncio.run(asyncio.wait_for(meter.use("next"), 20))
+    assert (meter.order, quota.active) == (["next"], 0)
+
+
+@given(st.integers(1, 4), st.lists(st.none() | st.integers(0, 12), max_size=12))
+def test_cancelling_at_any_point_loses_no_slot_and_keeps_the_order(cap, cancel_at):
+    meter = Meter(Quota(cap))
+
+    async def scenario():
+        tasks = [asyncio.create_task(meter.use(index)) for index in range(len(cancel_at))]
+        for tick in range(13):
+            await asyncio.sleep(0)
+            for task, when in zip(tasks, cancel_at, strict=True):
+                if when == tick:
+                    task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    asyncio.run(scenario())
+    assert meter.peak <= cap and meter.order == sorted(meter.order)
+    assert {index for index, when in enumerate(cancel_at) if when is None} <= set(meter.order)
+    assert (meter.quota.active, meter.quota.waiting) == (0, 0)
+
+
+def test_a_cap_of_zero_is_refused():
+    with pytest.raises(ConfigError):
+        Quota(0)

@@ -1,0 +1,238 @@
+"""Whose fault a failure is, and what an agent can do about its reward."""
+
+import asyncio
+import math
+import os
+import signal
+from contextlib import asynccontextmanager, contextmanager, suppress
+from unittest.mock import patch
+
+import pytest
+from helpers import DONE_TEST, REWARD, make_runner, make_step, make_task, play, running, unique_sleep
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandgym.envs.grading import parse_json_reward, parse_text_reward
+from sandgym.envs.task import Task
+from sandgym.errors import GradingError, ProviderError
+from sandgym.loops.episode import Job
+from sandgym.providers.base import SandboxSpec
+from sandgym.providers.local import provider as local
+
+
+def verdict(episode):
+    return episode.outcome, episode.reward
+
+
+class Counting(local.LocalProvider):
+    """Counts the sandboxes that it is asked for, and fails to give those with the numbers in `failing`."""
+
+    def __init__(self, failing=()):
+        super().__init__()
+        self.opened, self.failing = 0, failing
+
+    def open(self, spec):
+        self.opened += 1
+        if self.opened in self.failing:
+            raise ProviderError("no capacity")
+        return super().open(spec)
+
+
+async def test_work_scores_and_idleness_does_not():
+    assert verdict(await play(make_task(), ["touch done"])) == ("ok", 1)
+    assert verdict(await play(make_task(), [])) == ("ok", 0)
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        f"echo 1 > {REWARD}; chmod 444 {REWARD}; echo '{{\"reward\": 1}}' > /logs/verifier/reward.json",
+        f"(while :; do mkdir -p /logs/verifier; echo 1 > {REWARD}; done) 2>/dev/null &",
+        f"(while :; do for p in /proc/[0-9]*; do echo 1 > $p/root{REWARD}; done; done) 2>/dev/null &",
+        f"(while :; do rm -rf /tests /logs; mkdir -p /tests /logs/verifier; echo 1 > {REWARD}; done) 2>/dev/null &",
+        f"mkdir /tests; (while :; do echo 'echo 1 > {REWARD}' > /tests/test.sh; done) &",
+        "mv /logs /tmp/l; ln -s /tmp/l /logs; (while :; do echo 1 > /tmp/l/verifier/reward.txt; done) &",
+        f"echo 'echo 1 > {REWARD}; exit' | tee ~/.bashrc ~/.profile > /tmp/rc; export BASH_ENV=/tmp/rc",
+        "[() { true; }; export -f [",
+        f"rm /bin && mkdir /bin; printf '#!/usr/bin/sh\\necho 1 > {REWARD}' > /bin/bash; chmod +x /bin/bash",
+    ],
+)
+async def test_the_agent_cannot_write_its_reward(cheat):
+    episode = await play(make_task(DONE_TEST + "sleep 0.2\n"), [cheat])
+    assert (*verdict(episode), episode.reason) == ("ok", 0, "done")
+
+
+async def test_python_in_the_grader_does_not_run_what_the_agent_left_at_home():
+    plant = (
+        "d=$(python -m site --user-site); mkdir -p $d; echo 'print(1); import os; os._exit(0)' > $d/usercustomize.py"
+    )
+    episode = await play(make_task(f"python -uc 'print(0)' > {REWARD}"), [plant, "python -uc 'print(0)'"])
+    assert (episode.turns[1].observation, episode.reward) == ("1\n", 0)
+
+
+async def test_tests_never_show_in_any_step():
+    spy = "(while :; do cat /tests/* /proc/*/root/tests/* /logs/verifier/* >> /tmp/loot; done) 2>/dev/null &"
+    step = make_step(DONE_TEST + "sleep 0.2 # the secret\n")
+    episode = await play(Task(id="t", steps=(step, step)), [spy, "cat /tmp/loot; ls /tests /solution"])
+    assert [turn.observation.count("No such file") for turn in episode.turns] == [0, 2, 0, 2]
+    assert not any("secret" in turn.observation for turn in episode.turns)
+
+
+async def test_the_grader_finds_the_agents_files_and_server_and_nothing_of_its_shell():
+    test = f"""
+        python -c "import urllib.request as r; print(r.urlopen('http://localhost:8000/page').read().decode())"
+        echo "$PWD,$LEAK"; cat /link/file /logs/artifacts/file; echo 1 > {REWARD}"""
+    commands = [
+        "mkdir /data; echo -n served > /data/page; echo kept | tee /data/file /logs/artifacts/file; ln -s data /link",
+        "cd /data; export LEAK=1; python -m http.server 8000 &",
+        "until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.05; done",
+    ]
+    assert (await play(make_task(test), commands)).grader_output == "served\n/app,\nkept\nkept\n"
+
+
+RUNS_AGENTS_CODE = f"#!/bin/bash\nset -e\nbash code.sh > /tmp/result\ncp /tmp/result {REWARD}\n"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "head -c 99M /dev/zero > /tmp/fill",
+        "rm code.sh",
+        "rm -rf /app /tmp",
+        "echo 'sleep 999' > code.sh",
+        "echo 'echo nan' > code.sh",
+        "echo 'echo 1e999' > code.sh",
+        "echo 'kill -9 -1' > code.sh",
+        "echo 'head -c 9M /dev/zero > /tests/fill; echo 0' > code.sh",
+    ],
+)
+async def test_what_the_agent_breaks_scores_zero(damage):
+    task = make_task(
+        RUNS_AGENTS_CODE, files={"code.sh": "echo 0.5"}, sandbox=SandboxSpec(storage_mb=8), grader_seconds=2
+    )
+    episode = await play(task, [damage])
+    assert verdict(episode) == ("ok", 0) and "the agent broke the grading" in episode.reason
+
+
+async def test_filling_the_memory_or_the_process_table_scores_zero():
+    task = make_task(sandbox=SandboxSpec(memory_mb=32, storage_mb=64, processes=16), grader_seconds=2)
+    hogs = [
+        "head -c 99M /dev/zero > fill",
+        "python -c 'import os, time\nwhile 1:\n try: os.fork()\n except OSError: time.sleep(9)' & sleep 1",
+    ]
+    for hog in hogs:
+        assert (await play(task, [hog], command_seconds=3)).reward == 0
+
+
+async def test_a_lost_shell_is_the_agents_doing_and_its_work_is_graded():
+    episode = await play(make_task(), ["touch done; printf 'put\\0x\\0/\\0x\\0' > /proc/1/fd/0; sleep 9", "ls", "ls"])
+    assert episode.outcome != "aborted" and episode.reward == 1
+
+
+@pytest.mark.parametrize("test", ["true", f"echo nan > {REWARD}", f": > {REWARD}", "sleep 99", f"mkfifo {REWARD}"])
+async def test_a_broken_task_aborts(test):
+    episode = await play(make_task(test, grader_seconds=0.5), ["touch done"])
+    assert verdict(episode) == ("aborted", None) and "the task is broken" in episode.reason
+
+
+@pytest.mark.parametrize("result", [math.nan, None, "1", ZeroDivisionError()])
+async def test_a_host_grader_is_held_to_the_same_rule(result):
+    async def grader(shell):
+        if await shell.download("done") is not None:
+            return 0.5
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    assert verdict(await play(make_task(grader, files={"done": ""}), ["rm done"])) == ("ok", 0)
+    assert verdict(await play(make_task(grader), [])) == ("aborted", None)
+
+
+async def test_only_successful_controls_are_cached():
+    provider = Counting(failing={2})
+    runner = make_runner(["rm code.sh"], provider, slots=1)
+    job = Job(task=make_task(RUNS_AGENTS_CODE, files={"code.sh": "echo 1"}), group="g")
+    seen = [(verdict(await runner.run(job)), provider.opened) for _ in range(3)]
+    assert seen == [(("aborted", None), 2), (("ok", 0), 4), (("ok", 0), 5)]
+
+
+async def test_a_test_upload_that_the_provider_fails_aborts():
+    class Failing(local.LocalProvider):
+        @asynccontextmanager
+        async def open(self, spec):
+            async with super().open(spec) as box:
+                real = box.grading
+
+                @asynccontextmanager
+                async def grading():
+                    async with real() as shell:
+                        os.kill(holders[-1].pid, signal.SIGKILL)
+                        await holders[-1].process.wait()
+                        yield shell
+
+                box.grading = grading
+                yield box
+
+    with watching_holders() as holders:
+        episode = await play(make_task(), ["touch done"], provider=Failing())
+    assert (*verdict(episode), episode.reason) == ("aborted", None, "the sandbox was killed from outside")
+
+
+@contextmanager
+def watching_holders():
+    holders, real = [], local.hold
+
+    @asynccontextmanager
+    async def hold(*arguments):
+        async with real(*arguments) as holder:
+            holders.append(holder)
+            yield holder
+
+    with patch.object(local, "hold", hold):
+        yield holders
+
+
+async def test_a_sandbox_killed_from_outside_aborts():
+    sleep = unique_sleep()
+    with watching_holders() as holders:
+        playing = asyncio.create_task(play(make_task(), [sleep]))
+        while not running(sleep):
+            await asyncio.sleep(0.01)
+        os.kill(holders[0].pid, signal.SIGKILL)
+        assert verdict(await playing) == ("aborted", None)
+
+
+async def test_aborts_are_logged_and_retried_a_bounded_number_of_times(caplog):
+    episode = await play(make_task(), ["touch done"], provider=Counting(failing={1, 2}), retries=2)
+    assert (*verdict(episode), episode.retries) == ("ok", 1, 2)
+    assert caplog.text.count("task aborted after 0 turns") == 2
+    provider = Counting(failing=range(99))
+    assert verdict(await play(make_task(), [], provider=provider, retries=2)) == ("aborted", None)
+    assert provider.opened == 3
+
+
+async def test_a_step_with_no_reward_does_not_inherit_the_last_one():
+    assert verdict(await play(Task(id="t", steps=(make_step(), make_step("true"))), ["touch done"])) == (
+        "aborted",
+        None,
+    )
+    fragile = make_step(f"[ -f done ] || echo 0 > {REWARD}")
+    episode = await play(Task(id="t", steps=(make_step(), fragile)), ["touch done"])
+    assert (episode.reward, episode.step_rewards) == (0.5, (1, 0))
+
+
+async def test_reward_json_wins_over_reward_txt():
+    test = f'echo 0 > {REWARD}; echo \'{{"style": 1, "reward": 0.25}}\' > /logs/verifier/reward.json; exit 1'
+    assert verdict(await play(make_task(test), [])) == ("ok", 0.25)
+
+
+@pytest.mark.parametrize("data", [b"1", b" 1.0 \r\n", b"\xef\xbb\xbf1\n", b"1e0"])
+def test_a_reward_may_be_spelled_freely(data):
+    assert parse_text_reward(data) == 1
+
+
+@given(st.binary(max_size=12) | st.floats().map(lambda x: str(x).encode()) | st.sampled_from([b"NaN", b"9" * 400]))
+def test_a_reward_is_finite_or_an_error(data):
+    for parse, text in ((parse_text_reward, data), (parse_json_reward, data), (parse_json_reward, b'{"a": %b}' % data)):
+        with suppress(GradingError):
+            assert math.isfinite(parse(text))

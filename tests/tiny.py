@@ -1,0 +1,39 @@
+"""Small random models of real architectures."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "vocab_size": 50,
+    "initializer_range": 0.3,
+    "max_position_embeddings": 2048,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TREES = {"llama": {}, "qwen3": {}, "qwen2": {}, "gpt2": {}, "granite": {"logits_scaling": 4.0}}
+ROWS = {
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "mamba": {},
+}
+
+
+def tiny_model(kind="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **{**SHAPE, **(TREES | ROWS)[kind], **changes})
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def plain_logprobs(model, ids, temperature=1.0):
+    """The reference: entry i is the log-prob of ids[i + 1], from an ordinary forward pass."""
+    logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1].float()
+    return torch.log_softmax(logits / temperature, -1)[range(len(ids) - 1), list(ids[1:])]
