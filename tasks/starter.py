@@ -25,9 +25,9 @@ async def texts(shell: Shell, *names: str) -> list[str | None]:
     return [None if data is None else data.decode(errors="replace").strip() for data in files]
 
 
-def partial(draw: Draw, credit: float) -> float:
-    """A task that is never solved by chance teaches nothing, so training pays for getting near."""
-    return credit if draw.split == "train" else 0
+def hint(draw: Draw, text: str) -> str:
+    """A task that is never solved by chance teaches nothing, so half of the hard training tasks name a tool."""
+    return text if draw.split == "train" and draw.rng.random() < 0.5 else ""
 
 
 def delete(draw: Draw, doomed: str, other: str, *_: str) -> Task:
@@ -58,7 +58,7 @@ def copy(draw: Draw, old: str, new: str, text: str, *_: str) -> Task:
 
 
 def python(draw: Draw, name: str, word: str, *_: str) -> Task:
-    """Write a script, which the grader runs."""
+    """Write a script, which the grader runs. In training, a near miss gets some credit."""
 
     async def grade(shell: Shell) -> float:
         [source] = await texts(shell, f"{name}.py")
@@ -67,12 +67,13 @@ def python(draw: Draw, name: str, word: str, *_: str) -> Task:
         result = await shell.exec(f"python3 -S {name}.py", timeout=5)
         if result.exit_code == 0 and result.output.strip() == word:
             return 1
-        return partial(draw, 0.25 * (1 + (word in source))) if "print(" in source else 0
+        return 0.25 * (1 + (word in source)) if "print(" in source and draw.split == "train" else 0
 
     wording = draw.rng.choice(
         ['Write a Python script {}.py that prints "{}".', 'Create {}.py, a script that prints "{}".']
     )
-    step = Step(instruction=wording.format(name, word), grader=grade, solution=f"echo 'print(\"{word}\")' > {name}.py")
+    instruction = wording.format(name, word) + hint(draw, " Use echo.")
+    step = Step(instruction=instruction, grader=grade, solution=f"echo 'print(\"{word}\")' > {name}.py")
     return Task(kind="python", steps=(step,), turns=1)
 
 
@@ -81,13 +82,10 @@ def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
     kept = [f"{name}.txt" for name in others]
 
     async def grade(shell: Shell) -> float:
-        named, *rest = await texts(shell, f"{doomed}.txt", f"{note}.txt", *kept)
-        if rest != [f"{doomed}.txt", *others]:
-            return 0
-        return 1 if named is None else partial(draw, 0.2)
+        return await texts(shell, f"{doomed}.txt", *kept) == [None, *others]
 
     step = Step(
-        instruction=f"Read {note}.txt, then delete the file that it names.",
+        instruction=f"Read {note}.txt{hint(draw, ' with cat')}, then delete the file that it names.",
         grader=grade,
         solution=f"rm $(cat {note}.txt)",
     )

@@ -138,8 +138,7 @@ def test_a_family_with_one_task_cannot_fill_both_splits():
 @pytest.mark.parametrize("split", ["train", "eval"])
 def test_bundled_tasks_are_solved_by_the_oracle_and_not_by_doing_nothing(split):
     assert set(rewards(["hello", "starter"], split=split, count=15)) == {1}
-    idle = rewards(["hello", "starter"], "nop", split=split, count=15)
-    assert max(idle) == 0 if split == "eval" else max(idle) < 0.5
+    assert set(rewards(["hello", "starter"], "nop", split=split, count=15)) == {0}
 
 
 def test_the_look_first_kind_does_not_name_its_answer_and_punishes_guessing():

@@ -5,6 +5,12 @@ agent:
   name: bash
   system: You work in a Linux shell. Answer with one command in a code block.
   examples:
+    - Show memo.txt, then print the file that it names.
+    - "```bash\ncat memo.txt\n```"
+    - list.txt
+    - "```bash\ncat list.txt\n```"
+    - Create pet.py, a script that prints "dog".
+    - "```bash\necho 'print(\"dog\")' > pet.py\n```"
     - Read todo.txt, then create the file that it names.
     - "```bash\ncat todo.txt\n```"
     - plan.txt
@@ -19,7 +25,7 @@ limits:
 sampling:
   temperature: 0.8
 concurrency: 50
-steps: 20
+steps: 25
 groups_per_step: 5
 group_size: 8
 learner:
