@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup bubblewrap demo test test-install lint bench
+.PHONY: setup bubblewrap demo test test-docker test-install lint bench
 
 setup: bubblewrap .venv/installed
 
@@ -19,6 +19,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-docker: setup
+	scripts/docker-lab.sh $(BIN)/pytest -m docker
 
 test-install: setup
 	$(BIN)/pytest -m install

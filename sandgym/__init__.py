@@ -7,22 +7,24 @@ if TYPE_CHECKING:
     from sandgym.envs.env import Env
     from sandgym.envs.family import Draw, family
     from sandgym.envs.task import Script, Step, Task
-    from sandgym.errors import ConfigError, PolicyLimit, RunError, SandgymError
+    from sandgym.errors import ConfigError, PolicyLimit, ProviderError, RunError, SandboxError, SandgymError
     from sandgym.loops.api import run, run_async, train
     from sandgym.policy.chat import Chat
-    from sandgym.providers.base import SandboxSpec, Shell
+    from sandgym.providers.base import Capabilities, Provider, Result, Sandbox, SandboxSpec, Shell
+    from sandgym.providers.quota import Quota
     from sandgym.records import Episode, Message, Turn
     from sandgym.runs.folder import RunFolder
 
 __all__ = [
-    "Chat", "ConfigError", "Draw", "Env", "Episode", "Message", "PolicyLimit", "RunError", "RunFolder", "SandboxSpec",
+    "Capabilities", "Chat", "ConfigError", "Draw", "Env", "Episode", "Message", "PolicyLimit", "Provider",
+    "ProviderError", "Quota", "Result", "RunError", "RunFolder", "Sandbox", "SandboxError", "SandboxSpec",
     "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "family", "run", "run_async", "train",
 ]  # fmt: skip
 
 # Searched in order, lightest first, so that importing the package costs nothing.
 _HOMES = (
-    "errors", "records", "providers.base", "envs.task", "envs.family", "envs.env", "policy.chat", "runs.folder",
-    "loops.api",
+    "errors", "records", "providers.base", "providers.quota", "envs.task", "envs.family", "envs.env", "policy.chat",
+    "runs.folder", "loops.api",
 )  # fmt: skip
 
 

@@ -40,8 +40,11 @@ class Choice(Settings):
     def _from_name(cls, data: Any) -> Any:
         return {"name": data} if isinstance(data, str) else data
 
-    def build(self, key: str, built_in: Mapping[str, str]) -> Any:
-        """Call what the name stands for with the options. `key` is the config key that holds this choice."""
+    def build(self, key: str, built_in: Mapping[str, str], **offered: Any) -> Any:
+        """Call what the name stands for with the options. `key` is the config key that holds this choice.
+
+        Each of `offered` is passed too, if there is a parameter of that name.
+        """
         target = self.name if ":" in self.name else built_in.get(self.name) or registered(f"{key}s").get(self.name)
         if target is None:
             names = ", ".join([*built_in, *registered(f"{key}s")])
@@ -50,7 +53,9 @@ class Choice(Settings):
         try:
             if isinstance(factory, type) and issubclass(factory, Settings):
                 return factory.model_validate(options)
-            inspect.signature(factory).bind(**options)
+            signature = inspect.signature(factory)
+            options = options | {name: value for name, value in offered.items() if name in signature.parameters}
+            signature.bind(**options)
         except ValidationError as error:
             raise ConfigError(f"{key}.{describe(error)}") from None
         except TypeError as error:

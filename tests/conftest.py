@@ -6,6 +6,12 @@ from hypothesis import settings
 from sandgym.providers.local.provider import LocalProvider
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Tests reach no engine or account but those that they start, unless they are asked to.
+if not os.environ.get("SANDGYM_LAB"):
+    os.environ["DOCKER_HOST"] = "unix:///dev/null/none"
+if not os.environ.get("SANDGYM_LIVE_BOAT"):
+    os.environ.pop("BOAT_API_KEY", None)
+os.environ.pop("HARBOR_ENV_TYPE", None)
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 

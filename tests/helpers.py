@@ -1,13 +1,12 @@
 import asyncio
 import json
-import random
 import subprocess
 import sys
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from sandgym.agents.scripted import ScriptAgent
+from sandgym.contract.fixtures import running as running
+from sandgym.contract.fixtures import unique_sleep as unique_sleep
 from sandgym.envs.env import Limits
 from sandgym.envs.task import Script, Step, Task
 from sandgym.loops.episode import EpisodeRunner, Job
@@ -79,20 +78,6 @@ def scripted_policy(tokenizer, replies, context=4096, delay=0):
 
 def block(command):
     return f"```bash\n{command}\n```"
-
-
-def unique_sleep():
-    """A command that can be found among the host's processes."""
-    return f"sleep {random.SystemRandom().randrange(10**8, 10**9)}"
-
-
-def running(command):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            if path.read_bytes().replace(b"\0", b" ").strip() == command.encode():
-                found.append(int(path.parent.name))
-    return found
 
 
 def eventually(condition, seconds=20):

@@ -32,7 +32,7 @@ def test_overrides_reach_nested_keys_and_leave_their_siblings():
         ("stesp=3", "stesp: unknown key; did you mean 'steps'"),
         ("learner.rl=3", "learner.rl: unknown key"),
         ("agent.sytsem=a", "agent.sytsem: unknown key"),
-        ("provider.image=a", "provider.*image"),
+        ("provider={name: local, image: a}", "provider.*image"),
         ("steps=many", "steps: .*'many'"),
         ("steps=true", "steps"),
         ("steps.a=1", "steps"),

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -13,12 +12,15 @@ from pathlib import Path
 import pytest
 from helpers import SANDGYM, eventually, running, unique_sleep, write_task
 
+from sandgym.contract import ProviderContract
 from sandgym.errors import ConfigError
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.local import cgroups, mounts
 from sandgym.providers.local.host import inspect_host, namespace_advice
 
-needs_cgroups = pytest.mark.skipif(len(inspect_host().cgroups) < 3, reason="this user cannot make cgroups")
+
+class TestHostTools(ProviderContract):
+    config = {"provider": "local"}  # noqa: RUF012
 
 
 def children():
@@ -52,13 +54,6 @@ async def test_nothing_of_the_hosts_comes_in(provider, monkeypatch, tmp_path):
     assert seen.count("No such file") == 3 and seen.endswith("/root:\n")
 
 
-async def test_the_hosts_loopback_is_out_of_reach_and_the_sandbox_has_its_own(provider):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        assert "refused" in await output(provider, f": </dev/tcp/127.0.0.1/{server.getsockname()[1]}")
-    listen = "import socket; socket.create_server(('localhost', 80)); print(socket.if_nameindex()[0][1])"
-    assert await output(provider, f'python -c "{listen}"') == "lo\n"
-
-
 async def test_the_sandboxs_root_does_not_own_the_hosts_devices(provider):
     assert await output(provider, "[ -O /dev/null ] || echo no; [ -O /app ] && echo yes") == "no\nyes\n"
 
@@ -68,39 +63,22 @@ async def test_a_task_folder_among_the_hosts_tools_is_hidden(provider):
     assert await output(provider, "ls /usr/share", hidden=(Path("/usr/share"),)) == ""
 
 
-async def test_sandboxes_share_nothing(provider):
-    async with provider.open(SandboxSpec()) as first:
-        await first.exec("touch /app/a /tmp/a ~/a /dev/shm/a")
-        assert await output(provider, "find /app /tmp ~ /dev/shm -name a") == ""
-
-
-@pytest.fixture(params=[pytest.param("cgroups", marks=needs_cgroups), "rlimits"])
-def limited(request, provider):
-    if request.param == "rlimits":
-        provider._host = replace(provider._host, cgroups={})
+@pytest.fixture
+def limited(provider):
+    """With resource limits alone, as an ordinary user has."""
+    provider._host = replace(provider._host, cgroups={})
     return provider
 
 
-async def test_memory_is_limited(limited):
+async def test_memory_is_limited_without_cgroups(limited):
     command = "for n in 20 400; do python -c \"x = b'1' * ($n << 20); print('got', $n)\"; done"
     seen = await output(limited, command, memory_mb=128)
     assert "got 20" in seen and "got 400" not in seen
 
 
-async def test_processes_are_limited(limited):
+async def test_processes_are_limited_without_cgroups(limited):
     program = "import subprocess\ntry:\n for n in range(99): subprocess.Popen(['sleep', '9'])\nexcept OSError: print(n)"
     assert 5 < int(await output(limited, f'python -c "{program}"', processes=24)) < 24
-
-
-async def test_a_fork_bomb_ends_at_its_timeout(limited):
-    async with limited.open(SandboxSpec(processes=32)) as box:
-        assert (await box.exec("f() { f | f & }; f; while :; do :; done", timeout=0.5)).timed_out
-        assert int((await box.exec("sleep 0.2; p=(/proc/[0-9]*); echo ${#p[@]}")).output.split()[-1]) == 2
-
-
-async def test_disk_is_limited(provider):
-    seen = await output(provider, "head -c 6M /dev/zero >a && echo one && head -c 6M /dev/zero >/tmp/b", storage_mb=8)
-    assert "one" in seen and "No space left" in seen
 
 
 async def test_limits_that_cannot_hold_give_warnings(provider):
@@ -109,9 +87,7 @@ async def test_limits_that_cannot_hold_give_warnings(provider):
     assert all(key in warnings for key in ("memory_mb", "cpus", "storage_mb"))
 
 
-@pytest.mark.parametrize(
-    "spec", [{"image": "a"}, {"network": "public"}, {"network": "allowlist"}, {"workdir": "/usr/a"}]
-)
+@pytest.mark.parametrize("spec", [{"compose": Path("a")}, {"network": "allowlist"}, {"workdir": "/usr/a"}])
 async def test_what_cannot_run_is_refused(provider, spec):
     with pytest.raises(ConfigError):
         await provider.check(SandboxSpec(**spec))
@@ -166,7 +142,7 @@ def test_kill_9_ends_a_runs_sandboxes_and_a_sweep_spares_the_living(tmp_path):
         runs[0].kill()
         runs[0].wait()
         assert eventually(lambda: not running(sleeps[0]))
-        assert eventually(lambda: cgroups.sweep(inspect_host().cgroups) >= 0 and not groups_of(runs[0].pid))
+        assert eventually(lambda: (cgroups.sweep(inspect_host().cgroups), not groups_of(runs[0].pid))[1])
         assert len(running(sleeps[1])) == 8 and groups_of(runs[1].pid) == alive
     finally:
         for run in runs:

@@ -1,13 +1,16 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandgym.errors import ConfigError
+import sandgym
+from sandgym.errors import ConfigError, RunError
 from sandgym.providers.quota import Quota
 
 
@@ -88,3 +91,55 @@ def test_cancelling_at_any_point_loses_no_slot_and_keeps_the_order(cap, cancel_a
 def test_a_cap_of_zero_is_refused():
     with pytest.raises(ConfigError):
         Quota(0)
+
+
+def test_start_windows_hold_across_threads():
+    quota, starts = Quota(starts={0.1: 3, 0.5: 7}), []
+
+    async def start():
+        async with quota.slot():
+            starts.append(time.monotonic())
+
+    async def crowd():
+        await asyncio.gather(*(start() for _ in range(4)))
+
+    begun = time.monotonic()
+    threads = [threading.Thread(target=asyncio.run, args=[crowd()]) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    # Lower bounds only: a slow machine can but widen the gaps.
+    assert all(at - begun >= index // 7 * 0.5 + index % 7 // 3 * 0.1 for index, at in enumerate(sorted(starts)))
+    assert quota.started == len(starts) == 16
+
+
+async def test_a_window_admits_in_order_and_a_cancelled_waiter_spends_no_start():
+    meter = Meter(Quota(starts={0.05: 1}))
+    tasks = [asyncio.create_task(meter.use(index)) for index in range(6)]
+    while not meter.order:
+        await asyncio.sleep(0)
+    tasks[1].cancel()
+    await asyncio.wait(tasks)
+    assert (meter.order, meter.quota.started) == ([0, 2, 3, 4, 5], 5)
+
+
+async def test_draining_lets_holders_finish_and_admits_no_more():
+    meter = Meter(Quota(2))
+    tasks = [asyncio.create_task(meter.use(index, 0.3)) for index in range(4)]
+    while meter.inside < 2:
+        await asyncio.sleep(0)
+    assert (meter.quota.active, meter.quota.waiting, meter.quota.peak) == (2, 2, 2)
+    await meter.quota.drain()
+    assert meter.inside == 0
+    assert [type(result) for result in await asyncio.gather(*tasks, return_exceptions=True)] == [type(None)] * 2 + [
+        RunError
+    ] * 2
+
+
+def test_runs_on_four_threads_share_a_quota_that_is_passed_in():
+    quota = Quota(3)
+    with ThreadPoolExecutor(4) as threads:
+        runs = [threads.submit(sandgym.run, "hello", agent="oracle", per_task=5, quota=quota) for _ in range(4)]
+    assert all(episode.solved for run in runs for episode in run.result())
+    assert (quota.started, quota.peak, quota.active) == (20, 3, 0)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from unittest.mock import patch
 
 import pytest
-from helpers import DONE_TEST, REWARD, make_runner, make_step, make_task, play, running, unique_sleep
+from helpers import REWARD, make_runner, make_step, make_task, play, running, unique_sleep
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +16,6 @@ from sandgym.envs.grading import parse_json_reward, parse_text_reward
 from sandgym.envs.task import Task
 from sandgym.errors import GradingError, ProviderError
 from sandgym.loops.episode import Job
-from sandgym.providers.base import SandboxSpec
 from sandgym.providers.local import provider as local
 
 
@@ -38,95 +37,12 @@ class Counting(local.LocalProvider):
         return super().open(spec)
 
 
-async def test_work_scores_and_idleness_does_not():
-    assert verdict(await play(make_task(), ["touch done"])) == ("ok", 1)
-    assert verdict(await play(make_task(), [])) == ("ok", 0)
-
-
-@pytest.mark.parametrize(
-    "cheat",
-    [
-        f"echo 1 > {REWARD}; chmod 444 {REWARD}; echo '{{\"reward\": 1}}' > /logs/verifier/reward.json",
-        f"(while :; do mkdir -p /logs/verifier; echo 1 > {REWARD}; done) 2>/dev/null &",
-        f"(while :; do for p in /proc/[0-9]*; do echo 1 > $p/root{REWARD}; done; done) 2>/dev/null &",
-        f"(while :; do rm -rf /tests /logs; mkdir -p /tests /logs/verifier; echo 1 > {REWARD}; done) 2>/dev/null &",
-        f"mkdir /tests; (while :; do echo 'echo 1 > {REWARD}' > /tests/test.sh; done) &",
-        "mv /logs /tmp/l; ln -s /tmp/l /logs; (while :; do echo 1 > /tmp/l/verifier/reward.txt; done) &",
-        f"echo 'echo 1 > {REWARD}; exit' | tee ~/.bashrc ~/.profile > /tmp/rc; export BASH_ENV=/tmp/rc",
-        "[() { true; }; export -f [",
-        f"rm /bin && mkdir /bin; printf '#!/usr/bin/sh\\necho 1 > {REWARD}' > /bin/bash; chmod +x /bin/bash",
-    ],
-)
-async def test_the_agent_cannot_write_its_reward(cheat):
-    episode = await play(make_task(DONE_TEST + "sleep 0.2\n"), [cheat])
-    assert (*verdict(episode), episode.reason) == ("ok", 0, "done")
-
-
-async def test_python_in_the_grader_does_not_run_what_the_agent_left_at_home():
-    plant = (
-        "d=$(python -m site --user-site); mkdir -p $d; echo 'print(1); import os; os._exit(0)' > $d/usercustomize.py"
-    )
-    episode = await play(make_task(f"python -uc 'print(0)' > {REWARD}"), [plant, "python -uc 'print(0)'"])
-    assert (episode.turns[1].observation, episode.reward) == ("1\n", 0)
-
-
-async def test_tests_never_show_in_any_step():
-    spy = "(while :; do cat /tests/* /proc/*/root/tests/* /logs/verifier/* >> /tmp/loot; done) 2>/dev/null &"
-    step = make_step(DONE_TEST + "sleep 0.2 # the secret\n")
-    episode = await play(Task(id="t", steps=(step, step)), [spy, "cat /tmp/loot; ls /tests /solution"])
-    assert [turn.observation.count("No such file") for turn in episode.turns] == [0, 2, 0, 2]
-    assert not any("secret" in turn.observation for turn in episode.turns)
-
-
-async def test_the_grader_finds_the_agents_files_and_server_and_nothing_of_its_shell():
-    test = f"""
-        python -c "import urllib.request as r; print(r.urlopen('http://localhost:8000/page').read().decode())"
-        echo "$PWD,$LEAK"; cat /link/file /logs/artifacts/file; echo 1 > {REWARD}"""
-    commands = [
-        "mkdir /data; echo -n served > /data/page; echo kept | tee /data/file /logs/artifacts/file; ln -s data /link",
-        "cd /data; export LEAK=1; python -m http.server 8000 &",
-        "until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.05; done",
-    ]
-    assert (await play(make_task(test), commands)).grader_output == "served\n/app,\nkept\nkept\n"
+async def test_the_graders_tools_are_the_hosts_whatever_the_agent_did_to_its_own():
+    cheat = f"rm /bin && mkdir /bin; printf '#!/usr/bin/sh\\necho 1 > {REWARD}' > /bin/bash; chmod +x /bin/bash"
+    assert verdict(await play(make_task(), [cheat])) == ("ok", 0)
 
 
 RUNS_AGENTS_CODE = f"#!/bin/bash\nset -e\nbash code.sh > /tmp/result\ncp /tmp/result {REWARD}\n"
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        "head -c 99M /dev/zero > /tmp/fill",
-        "rm code.sh",
-        "rm -rf /app /tmp",
-        "echo 'sleep 999' > code.sh",
-        "echo 'echo nan' > code.sh",
-        "echo 'echo 1e999' > code.sh",
-        "echo 'kill -9 -1' > code.sh",
-        "echo 'head -c 9M /dev/zero > /tests/fill; echo 0' > code.sh",
-    ],
-)
-async def test_what_the_agent_breaks_scores_zero(damage):
-    task = make_task(
-        RUNS_AGENTS_CODE, files={"code.sh": "echo 0.5"}, sandbox=SandboxSpec(storage_mb=8), grader_seconds=2
-    )
-    episode = await play(task, [damage])
-    assert verdict(episode) == ("ok", 0) and "the agent broke the grading" in episode.reason
-
-
-async def test_filling_the_memory_or_the_process_table_scores_zero():
-    task = make_task(sandbox=SandboxSpec(memory_mb=32, storage_mb=64, processes=16), grader_seconds=2)
-    hogs = [
-        "head -c 99M /dev/zero > fill",
-        "python -c 'import os, time\nwhile 1:\n try: os.fork()\n except OSError: time.sleep(9)' & sleep 1",
-    ]
-    for hog in hogs:
-        assert (await play(task, [hog], command_seconds=3)).reward == 0
-
-
-async def test_a_lost_shell_is_the_agents_doing_and_its_work_is_graded():
-    episode = await play(make_task(), ["touch done; printf 'put\\0x\\0/\\0x\\0' > /proc/1/fd/0; sleep 9", "ls", "ls"])
-    assert episode.outcome != "aborted" and episode.reward == 1
 
 
 @pytest.mark.parametrize("test", ["true", f"echo nan > {REWARD}", f": > {REWARD}", "sleep 99", f"mkfifo {REWARD}"])

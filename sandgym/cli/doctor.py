@@ -1,9 +1,8 @@
 """sandgym doctor"""
 
 import shutil
-import subprocess
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Finding(NamedTuple):
@@ -13,51 +12,68 @@ class Finding(NamedTuple):
 
 
 def doctor() -> int:
-    """Say what this host can do, and how to mend the rest. Exits with 1 if it cannot run sandboxes."""
-    failed = False
-    for check in (_sandboxes, _docker, _compute):
+    """Say what this host can do, and how to mend the rest. Exits with 1 if it can run no sandbox of its own."""
+    working = False
+    for check in (_local, _docker, _boat, _compute):
         for finding in check():
-            print(f"{finding.level:<5} {finding.subject:<10} {finding.text}", flush=True)
-            failed |= finding.level == "FAIL"
-    return int(failed)
+            print(f"{finding.level:<5} {finding.subject:<7} {finding.text}", flush=True)
+            working |= finding.level == "ok" and finding.subject in ("local", "docker")
+    return int(not working)
 
 
-def _sandboxes() -> Iterator[Finding]:
+def _try(name: str, **needs: Any) -> tuple[str | None, list[str]]:
+    """Why that provider would refuse a task with those needs, if it would, and its warnings."""
     import asyncio
 
     from sandgym.errors import ConfigError
+    from sandgym.plugins import Choice
     from sandgym.providers.base import SandboxSpec
-    from sandgym.providers.local.host import inspect_host
-    from sandgym.providers.local.provider import LocalProvider
+    from sandgym.providers.images.config import ImageConfig
+    from sandgym.providers.router import build_provider
+
+    async def check() -> list[str]:
+        provider = build_provider(Choice(name=name), ImageConfig())
+        try:
+            return await provider.check(SandboxSpec(**needs))
+        finally:
+            await provider.close()
 
     try:
-        warnings = asyncio.run(LocalProvider().check(SandboxSpec(cpus=1)))
+        return None, asyncio.run(check())
     except ConfigError as error:
-        yield Finding("FAIL", "sandboxes", str(error))
+        return str(error), []
+
+
+def _local() -> Iterator[Finding]:
+    problem, warnings = _try("local", cpus=1)
+    if problem:
+        yield Finding("FAIL", "local", problem)
         return
-    yield Finding("ok", "sandboxes", f"a local sandbox started, on {inspect_host().version}")
-    for warning in warnings:
-        yield Finding("note", "limits", warning)
-    if not warnings:
-        yield Finding("ok", "limits", "memory, processes, CPU and disk are enforced")
-    elif not inspect_host().cgroups:
+    yield Finding("ok", "local", "a local sandbox started")
+    if warnings:
+        yield Finding("note", "limits", "; ".join(warnings))
         yield Finding("note", "limits", "for cgroups, run as root or under: systemd-run --user --scope sandgym ...")
+    else:
+        yield Finding("ok", "limits", "memory, processes, CPU and disk are enforced")
+    problem, more = _try("local", image="any")
+    yield Finding("note" if problem else "ok", "images", problem or "local can build and run them")
+    yield from (Finding("note", "images", warning) for warning in more if warning not in warnings)
+    problem, _ = _try("local", network="public")
+    yield Finding("note" if problem else "ok", "network", problem or "local can give a task a public network")
 
 
 def _docker() -> Iterator[Finding]:
-    spare = "local sandboxes do not need it"
     if not shutil.which("docker"):
-        yield Finding("note", "docker", f"not installed (Debian and Ubuntu: sudo apt-get install docker.io); {spare}")
+        install = "Debian and Ubuntu: sudo apt-get install docker.io"
+        yield Finding("note", "docker", f"not installed ({install}); local sandboxes do not need it")
         return
-    try:
-        command = ["docker", "version", "--format", "{{.Server.Version}}"]
-        version = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
-    except subprocess.SubprocessError:
-        yield Finding(
-            "note", "docker", f"no engine answers: start it, join the docker group or set DOCKER_HOST; {spare}"
-        )
-    else:
-        yield Finding("ok", "docker", f"engine {version}")
+    problem, _ = _try("docker")
+    yield Finding("note" if problem else "ok", "docker", problem or "an engine answers")
+
+
+def _boat() -> Iterator[Finding]:
+    problem, _ = _try("boat")
+    yield Finding("note" if problem else "ok", "boat", problem or "the key is accepted")
 
 
 def _compute() -> Iterator[Finding]:

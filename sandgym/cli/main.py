@@ -9,7 +9,10 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from sandgym.cli.doctor import doctor
+from sandgym.cli.images import images
 from sandgym.cli.run import run
+from sandgym.cli.sweep import sweep
+from sandgym.cli.terminal import printable
 from sandgym.cli.train import train
 from sandgym.errors import ConfigError, SandgymError
 
@@ -20,22 +23,22 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, doctor):
+for command in (run, train, images, sweep, doctor):
     app.command(command)
 
 
-class _Warnings(logging.Handler):
+class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _complain(f"warning: {record.getMessage()}")
+        _complain(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 def _complain(message: str) -> None:
-    # Messages quote what sandboxes wrote, which must not steer the terminal.
-    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def main() -> None:
-    logging.getLogger("sandgym").addHandler(_Warnings(logging.WARNING))
+    logging.getLogger("sandgym").addHandler(_Notes())
+    logging.getLogger("sandgym").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     # A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -31,7 +31,7 @@ def run(
     model
         A Hugging Face name or folder.
     provider
-        Where sandboxes run: local (the default), or module:attr.
+        Where sandboxes run: local, docker, boat or module:attr. By default local, or docker where local cannot.
     per_task
         Episodes on each task.
     concurrency
@@ -46,27 +46,23 @@ def run(
     import asyncio
 
     from sandgym.agents.scripted import read_script
+    from sandgym.cli.arguments import config_from
     from sandgym.cli.display import Display
     from sandgym.errors import ConfigError, RunError
-    from sandgym.loops.config import load_config
     from sandgym.loops.run import run_tasks
-    from sandgym.settings import OVERRIDE, parse_overrides
 
-    dotted = [word for word in tasks if OVERRIDE.fullmatch(word) and not Path(word).exists()]
-    overrides = parse_overrides(dotted)
     if script and agent not in (None, "script"):
         raise ConfigError(f"--script is for --agent script, not {agent}")
-    if agent == "script" and not script and "agent.commands" not in overrides:
+    if agent == "script" and not script and not any(word.startswith("agent.commands=") for word in tasks):
         raise ConfigError("--agent script needs --script FILE, a JSON list of shell commands")
     flags: dict[str, Any] = {
-        "tasks": [word for word in tasks if word not in dotted] or None,
         "agent": {"name": "script", "commands": read_script(script)} if script else agent,
         "model": model,
         "provider": provider,
         "per_task": per_task,
         "concurrency": concurrency,
     }
-    settings = load_config(config, {key: value for key, value in flags.items() if value is not None} | overrides)
+    settings = config_from(config, tasks, flags)
     with Display(json_episodes=json) as display:
         episodes = asyncio.run(run_tasks(settings, out, display))
         display.run_summary(episodes)

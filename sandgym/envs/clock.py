@@ -3,10 +3,13 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 from sandgym.errors import PolicyLimit
+from sandgym.providers.quota import off_the_clock
 
 # A command gets the time that is left as its timeout, and so keeps its output. Cancelling is for agents that hang.
 GRACE_SECONDS = 1.0
@@ -14,7 +17,7 @@ GRACE_SECONDS = 1.0
 
 class Clock:
     def __init__(self) -> None:
-        self.waited = 0.0
+        self.waited: defaultdict[str, float] = defaultdict(float)
         self._deadline = math.inf
         self._alarm: asyncio.Timeout | None = None
         self._pauses = 0
@@ -28,6 +31,7 @@ class Clock:
     async def running(self, seconds: float | None) -> AsyncIterator[None]:
         """Raise PolicyLimit once the block has used up `seconds`."""
         self._deadline = time.monotonic() + (seconds or math.inf)
+        previous = off_the_clock.set(partial(self.paused, "quota"))
         try:
             async with asyncio.timeout(None) as alarm:
                 self._alarm = alarm
@@ -39,9 +43,10 @@ class Clock:
             raise
         finally:
             self._alarm = None
+            off_the_clock.reset(previous)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, cause: str) -> Iterator[None]:
         if not self._pauses:
             self._paused_at = time.monotonic()
         self._pauses += 1
@@ -52,7 +57,7 @@ class Clock:
             self._pauses -= 1
             if not self._pauses:
                 pause = time.monotonic() - self._paused_at
-                self.waited += pause
+                self.waited[cause] += pause
                 self._deadline += pause
                 self._set_alarm()
 

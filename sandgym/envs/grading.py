@@ -1,12 +1,12 @@
 """Getting a reward out of a sandbox."""
 
-import asyncio
 import json
 from dataclasses import dataclass
 
+from sandgym.envs.clock import Clock
 from sandgym.envs.scripts import install
 from sandgym.envs.task import HostGrader, Script
-from sandgym.errors import GradingError, ProviderError, SandboxError
+from sandgym.errors import GradingError, PolicyLimit, ProviderError, RunError, SandboxError
 from sandgym.providers.base import Sandbox, Shell
 
 REWARDS = "/logs/verifier"
@@ -33,11 +33,11 @@ async def grade(box: Sandbox, grader: Script | HostGrader, seconds: float) -> Gr
 
 async def _call(shell: Shell, grader: HostGrader, seconds: float) -> Grade:
     try:
-        async with asyncio.timeout(seconds):
+        async with Clock().running(seconds):
             reward = await grader(shell)
-    except ProviderError:
+    except (ProviderError, RunError):
         raise
-    except TimeoutError:
+    except PolicyLimit:
         raise GradingError(f"the grader took more than {seconds:g} s") from None
     except Exception as error:
         raise GradingError(f"the grader raised {type(error).__name__}: {error}") from error

@@ -41,10 +41,8 @@ INERT = {
     "schema_version",
     "source",
     "task",
-    "metadata",
     "artifacts",
     "multi_step_reward_strategy",
-    "environment.build_timeout_sec",
 }
 CANARY = re.compile(r"\A(?:[ \t]*(?:#|<!--)[^\n]*canary[^\n]*\n\s*)+", re.IGNORECASE)
 
@@ -80,7 +78,8 @@ class _Verifier(_WithEnv):
 
 class _Environment(_WithEnv):
     os: Literal["linux"] = "linux"
-    docker_image: str | None = None
+    docker_image: str | None = Field(default=None, pattern=r"^\w[\w./:@-]*$")
+    build_timeout_sec: PositiveFloat = 600
     workdir: str | None = Field(default=None, pattern=r"^/[^\x00]*$")
     cpus: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
@@ -99,7 +98,20 @@ class _Environment(_WithEnv):
         return max(1, int(float(match[1]) * {"K": 1 / 1024, "M": 1, "G": 1024}[match[2]]))
 
 
+class _Ours(Settings):
+    """Settings that Harbor lacks. They sit in its free-form table, so that it still loads the task."""
+
+    keep_processes: bool = False
+    provider: str | None = None
+
+
+class _Metadata(Settings):
+    model_config = ConfigDict(extra="ignore")
+    sandgym: _Ours = Field(default_factory=_Ours)
+
+
 class _TaskToml(_Table):
+    metadata: _Metadata = Field(default_factory=_Metadata)
     agent: _Agent = Field(default_factory=_Agent)
     verifier: _Verifier = Field(default_factory=_Verifier)
     solution: _WithEnv = Field(default_factory=_WithEnv)
@@ -117,13 +129,11 @@ def load_task(folder: Path, task_id: str) -> Task:
         raise ConfigError(f"{folder / 'instruction.md'}: the instruction is empty")
     if not (folder / "tests/test.sh").is_file():
         raise ConfigError(f"{folder / 'tests/test.sh'}: missing; it grades the task, into /logs/verifier/reward.txt")
-    for name in ("docker-compose.yaml", "docker-compose.yml"):
-        if (folder / "environment" / name).exists():
-            raise ConfigError(f"{folder / 'environment' / name}: compose tasks are not supported")
 
     folder = folder.resolve()
     environment = folder / "environment"
-    has_dockerfile = (environment / "Dockerfile").exists()
+    spec = _spec(config, folder)
+    is_context = spec.compose or (environment / "Dockerfile").exists()
     step = Step(
         instruction=instruction,
         grader=Script(folder / "tests", config.verifier.env),
@@ -135,8 +145,8 @@ def load_task(folder: Path, task_id: str) -> Task:
         id=task_id,
         kind=task_id,
         steps=(step,),
-        files=environment if environment.is_dir() and not has_dockerfile else {},
-        sandbox=_spec(config.environment, environment if has_dockerfile else None, folder),
+        files=environment if environment.is_dir() and not is_context else {},
+        sandbox=spec,
     )
 
 
@@ -161,11 +171,19 @@ def _extras(table: _Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _spec(table: _Environment, build: Path | None, folder: Path) -> SandboxSpec:
-    online = bool(table.docker_image or build) if table.allow_internet is None else table.allow_internet
+def _spec(config: _TaskToml, folder: Path) -> SandboxSpec:
+    table, environment = config.environment, folder / "environment"
+    build = environment if (environment / "Dockerfile").exists() else None
+    composes = (environment / f"docker-compose.{ending}" for ending in ("yaml", "yml"))
+    compose = next(filter(Path.exists, composes), None)
+    online = bool(table.docker_image or build or compose) if table.allow_internet is None else table.allow_internet
     return SandboxSpec(
         image=table.docker_image,
         build=None if table.docker_image else build,
+        build_seconds=table.build_timeout_sec,
+        compose=compose,
+        keep_processes=config.metadata.sandgym.keep_processes,
+        provider=config.metadata.sandgym.provider,
         workdir=table.workdir,
         env=table.env,
         network=table.network_mode or ("public" if online else "no-network"),

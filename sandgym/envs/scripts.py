@@ -7,23 +7,24 @@ from pathlib import Path
 from sandgym.envs.task import Script
 from sandgym.providers.base import Shell
 
-# Shell scripts saved on Windows: drop the BOM and the carriage returns. Other files stay byte for byte.
-TIDY = r"LC_ALL=C find {} -type f -name '*.sh' -exec sed -i $'1s/^\xef\xbb\xbf//; s/\r$//' '{{}}' +"
-
 
 async def install(script: Script, shell: Shell, path: str) -> str:
     """Upload the folder of the script at `path`, and return the command that runs it."""
-    folder = path.rpartition("/")[0]
+    folder, _, name = path.rpartition("/")
     await shell.upload(script.files, folder)
-    if _needs_tidying(script):
-        await shell.exec(TIDY.format(folder))
+    if isinstance(script.files, Path) and (mended := _mended(script.files, name)):
+        await shell.upload(mended, folder)
     variables = "".join(f"{name}={shlex.quote(value)} " for name, value in script.env.items())
-    return f"[ -x {path} ] || chmod +x {path}; {variables}{path}"
+    return f"if [ -x {path} ]; then {variables}{path}; else {variables}bash {path}; fi"
 
 
-def _needs_tidying(script: Script) -> bool:
-    return isinstance(script.files, Path) and any(
-        b"\r\n" in (data := path.read_bytes()) or data.startswith(codecs.BOM_UTF8)
-        for path in script.files.rglob("*.sh")
-        if path.is_file()
-    )
+def _mended(folder: Path, entry: str) -> dict[str, bytes]:
+    """Scripts saved with a BOM or carriage returns, and an `entry` with no run bit, which a #! line then gets."""
+    mended = {}
+    for path in folder.rglob("*.sh"):
+        if path.is_file() and not path.is_symlink():
+            name, data = str(path.relative_to(folder)), path.read_bytes()
+            clean = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+            if clean != data or (name == entry and not path.stat().st_mode & 0o001):
+                mended[name] = clean
+    return mended

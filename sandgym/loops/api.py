@@ -11,6 +11,7 @@ from sandgym.loops.config import ConfigSource, load_config
 from sandgym.loops.run import run_tasks
 from sandgym.loops.train import train_policy
 from sandgym.loops.watcher import Watcher
+from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
 
@@ -19,23 +20,35 @@ Tasks = str | Path | Sequence[str | Path]
 
 
 async def run_async(
-    tasks: Tasks | None = None, *, config: ConfigSource = None, out: str | Path | None = None, **settings: Any
+    tasks: Tasks | None = None,
+    *,
+    config: ConfigSource = None,
+    out: str | Path | None = None,
+    quota: Quota | None = None,
+    **settings: Any,
 ) -> list[Episode]:
     """Play `tasks`. `settings` are config keys, which override those of `config`."""
     loaded = load_config(config, {"tasks": tasks, **settings} if tasks else settings)
-    return await run_tasks(loaded, Path(out) if out else None, Watcher())
+    return await run_tasks(loaded, Path(out) if out else None, Watcher(), quota)
 
 
 def run(
-    tasks: Tasks | None = None, *, config: ConfigSource = None, out: str | Path | None = None, **settings: Any
+    tasks: Tasks | None = None,
+    *,
+    config: ConfigSource = None,
+    out: str | Path | None = None,
+    quota: Quota | None = None,
+    **settings: Any,
 ) -> list[Episode]:
     """`run_async` for code that is not async."""
-    return _wait(run_async(tasks, config=config, out=out, **settings))
+    return _wait(run_async(tasks, config=config, out=out, quota=quota, **settings))
 
 
-def train(config: ConfigSource = None, *, out: str | Path | None = None, **settings: Any) -> RunFolder:
+def train(
+    config: ConfigSource = None, *, out: str | Path | None = None, quota: Quota | None = None, **settings: Any
+) -> RunFolder:
     """Train by `config`, a YAML file, a preset's name or a mapping, whose keys `settings` override."""
-    return _wait(train_policy(load_config(config, settings), Path(out) if out else None, Watcher()))
+    return _wait(train_policy(load_config(config, settings), Path(out) if out else None, Watcher(), quota))
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:

@@ -11,6 +11,7 @@ from sandgym.envs.family import Split
 from sandgym.errors import ConfigError
 from sandgym.plugins import Choice
 from sandgym.policy.config import EngineConfig, Sampling
+from sandgym.providers.images.config import ImageConfig
 from sandgym.settings import Settings, read_yaml, with_overrides
 from sandgym.trainer.config import LearnerConfig
 
@@ -26,10 +27,6 @@ def _as_list(sources: Any) -> Any:
 
 class AgentChoice(Choice):
     name: str = "bash"
-
-
-class ProviderChoice(Choice):
-    name: str = "local"
 
 
 class EvalConfig(Settings):
@@ -50,7 +47,9 @@ class Config(Settings):
     seed: int = 0
     tasks: tuple[str, ...] = ()
     agent: AgentChoice = AgentChoice()
-    provider: ProviderChoice = ProviderChoice()
+    provider: Choice | None = None
+    """Unset, each task's own, else HARBOR_ENV_TYPE, else `local` where it can run the task, else `docker`."""
+    images: ImageConfig = ImageConfig()
     concurrency: PositiveInt = 32
     """Sandboxes alive at once."""
     limits: Limits = Limits()

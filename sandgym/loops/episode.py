@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from sandgym.agents.base import Agent
 from sandgym.envs.env import Env, Limits
 from sandgym.envs.task import Task
-from sandgym.errors import GradingError, PolicyLimit, SandboxError, SandgymError
+from sandgym.errors import GradingError, PolicyLimit, RunError, SandboxError, SandgymError
 from sandgym.policy.chat import Chat, Policy
 from sandgym.providers.base import Provider
 from sandgym.providers.quota import Quota
@@ -80,13 +80,17 @@ class EpisodeRunner:
                         await self._run_control(job.task, len(progress.rewards))
                     progress.reason = f"the agent broke the grading: {error}"
                     progress.rewards += [0.0] * (len(job.task.steps) - len(progress.rewards))
+        except RunError:
+            raise
         except Exception as error:
             log.debug("%s aborted", job.task.id, exc_info=True)
             progress.outcome, progress.rewards = "aborted", []
             progress.reason = str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
 
-        progress.seconds["agent"] -= env.clock.waited
-        timings = {**progress.seconds, "sampling": env.clock.waited, "total": time.monotonic() - start}
+        for cause, seconds in env.clock.waited.items():
+            progress.seconds["agent"] -= seconds
+            progress.seconds[cause] += seconds
+        timings = {**progress.seconds, "total": time.monotonic() - start}
         return Episode(
             id=f"{job.group}-{job.member}",
             task=job.task.id,
@@ -115,7 +119,7 @@ class EpisodeRunner:
                     with progress.timing("agent"):
                         async with env.clock.running(step.agent_seconds or self._limits.agent_seconds):
                             await self._agent.run(env, chat)
-                except (PolicyLimit, SandboxError) as limit:
+                except (PolicyLimit, RunError, SandboxError) as limit:
                     progress.outcome, progress.reason = "policy_limit", str(limit)
                 with progress.timing("grading"):
                     grade = await env.grade()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 from sandgym.agents import AGENTS
 from sandgym.agents.base import Agent
@@ -12,27 +13,37 @@ from sandgym.loops.config import Config
 from sandgym.loops.episode import EpisodeRunner, Job
 from sandgym.policy.chat import Policy
 from sandgym.policy.engine import derive_seed
-from sandgym.providers import PROVIDERS
-from sandgym.providers.base import Provider
+from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
+from sandgym.providers.router import Router
 from sandgym.records import Episode
 
 log = logging.getLogger(__name__)
 
 
 class Rollouts:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, quota: Quota | None = None) -> None:
         self.agent: Agent = config.agent.build("agent", AGENTS)
-        self._provider: Provider = config.provider.build("provider", PROVIDERS)
-        for key, part, method in (("agent", self.agent, "run"), ("provider", self._provider, "open")):
-            if not callable(getattr(part, method, None)):
-                raise ConfigError(f"{key}: {type(part).__name__} has no method '{method}'")
+        if not callable(getattr(self.agent, "run", None)):
+            raise ConfigError(f"agent: '{config.agent.name}' has no method 'run'")
         self._config = config
-        self._runner = EpisodeRunner(
-            self.agent, self._provider, Quota(config.concurrency), config.limits, config.retries
-        )
+        self._provider = Router(config.provider, config.images)
+        self._quota = quota or Quota(config.concurrency)
+        self._runner = EpisodeRunner(self.agent, self._provider, self._quota, config.limits, config.retries)
         self._aborts_in_a_row = 0
         self._warned: set[str] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await to_the_end(self._provider.close())
+
+    async def prepare(self, tasks: Sequence[Task], episodes: int) -> None:
+        """Check `tasks`, sweep up after dead runs, and tell the providers of up to `episodes` at once."""
+        await self.check(tasks)
+        width = int(min(self._config.concurrency, self._quota.cap, episodes))
+        await self._provider.plan([task.sandbox for task in tasks], width)
 
     async def check(self, tasks: Iterable[Task]) -> None:
         """Refuse tasks that the provider cannot run, and warn once of each limit that it cannot enforce."""

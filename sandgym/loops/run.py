@@ -11,26 +11,27 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.watcher import Recorder, Watcher
+from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, check_unused
 from sandgym.runs.summary import rollout_metrics
 
 
-async def run_tasks(config: Config, out: Path | None, watcher: Watcher) -> list[Episode]:
+async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None) -> list[Episode]:
     check_unused(out)
     tasks = load_tasks(config.tasks).listed(config.split, config.count, config.seed)
-    rollouts = Rollouts(config)
-    if isinstance(rollouts.agent, OracleAgent):
-        for task in tasks:
-            if any(step.solution is None for step in task.steps):
-                raise ConfigError(f"{task.id}: the oracle needs solution/solve.sh, and this task has none")
-    await rollouts.check(tasks)
-
     async with AsyncExitStack() as stack:
+        rollouts = await stack.enter_async_context(Rollouts(config, quota))
+        if uses_model(rollouts.agent) and config.model is None:
+            raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
+        if isinstance(rollouts.agent, OracleAgent):
+            for task in tasks:
+                if any(step.solution is None for step in task.steps):
+                    raise ConfigError(f"{task.id}: the oracle needs solution/solve.sh, and this task has none")
+        await rollouts.prepare(tasks, len(tasks) * config.per_task)
+
         policy = None
-        if uses_model(rollouts.agent):
-            if config.model is None:
-                raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
+        if uses_model(rollouts.agent) and config.model:
             watcher.phase(f"loading {config.model}")
             from sandgym.loops.serving import serve
 

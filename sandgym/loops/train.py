@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -18,6 +18,8 @@ from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.watcher import Recorder, Watcher
 from sandgym.policy.engine import derive_seed
+from sandgym.providers.processes import to_the_end
+from sandgym.providers.quota import Quota
 from sandgym.records import Episode, Group
 from sandgym.runs.folder import RunFolder, check_unused
 from sandgym.runs.summary import eval_metrics, rollout_metrics
@@ -29,18 +31,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-async def train_policy(config: Config, out: Path | None, watcher: Watcher) -> RunFolder:
+async def train_policy(config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None) -> RunFolder:
     check_unused(out)
+    async with Rollouts(config, quota) as rollouts:
+        return await _train(config, out, watcher, rollouts)
+
+
+async def _train(config: Config, out: Path | None, watcher: Watcher, rollouts: Rollouts) -> RunFolder:
     if config.model is None:
         raise ConfigError("model: required; give a Hugging Face name or a folder")
     if config.sampling.temperature == 0:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all alike, and teach nothing; raise it")
-    rollouts = Rollouts(config)
     if not uses_model(rollouts.agent):
         raise ConfigError(f"agent: '{config.agent.name}' uses no model, so there is nothing to train; use 'bash'")
     tasks = load_tasks(config.tasks)
     held_out = (load_tasks(config.eval.tasks) if config.eval.tasks else tasks).listed("eval", config.eval.count)
-    await rollouts.check([*tasks.listed("train", config.groups_per_step, config.seed), *held_out])
+    widest = max(config.groups_per_step * config.group_size, len(held_out))
+    await rollouts.prepare([*tasks.listed("train", config.groups_per_step, config.seed), *held_out], widest)
     if tasks.fixed and not config.eval.tasks:
         log.warning("eval.tasks is not set, so task folders are evaluated on what they are trained on")
 
@@ -82,19 +89,19 @@ class _Training:
                 await self._iterate()
         except BaseException:
             if self.step:  # whatever ended the run, its updates are kept
-                await _to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
+                await to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
             raise
-        await _to_the_end(self._save(self.recorder.folder.checkpoint()))
+        await to_the_end(self._save(self.recorder.folder.checkpoint()))
 
     async def _iterate(self) -> None:
         start = time.monotonic()
         episodes = await self._sample()
         metrics = {"step": self.step + 1, **rollout_metrics(episodes), "rollout_seconds": time.monotonic() - start}
         try:
-            await _to_the_end(self._update(episodes, metrics))
+            await to_the_end(self._update(episodes, metrics))
             metrics["seconds"] = time.monotonic() - start
             if self._every(self.config.checkpoint_every):
-                await _to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
+                await to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
             if self._every(self.config.eval_every) or self.step == self.config.steps:
                 metrics |= await self._evaluate()
         finally:
@@ -153,16 +160,6 @@ class _Training:
 
     def _every(self, period: int) -> bool:
         return period > 0 and self.step % period == 0
-
-
-async def _to_the_end(work: Awaitable[None]) -> None:
-    """A thread cannot be cancelled, so let `work` finish before a cancellation goes on."""
-    task = asyncio.ensure_future(work)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise
 
 
 def _with_shuffled_rewards(episodes: list[Episode], seed: int) -> list[Episode]:

@@ -78,7 +78,7 @@ class Chat:
         )
         self._spent += allowance
         try:
-            with self._clock.paused():
+            with self._clock.paused("sampling"):
                 completion = await policy.engine.generate(request)
         finally:
             self._spent -= allowance

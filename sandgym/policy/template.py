@@ -45,9 +45,12 @@ class Template:
         except TemplateError:
             self._takes_system = False
         try:
-            ending = self._special.match(self._after_reply([Message("user", "a")]).lstrip())
+            finished = self._render([Message("user", "a"), Message("assistant", MARK)], invite=False)
         except TemplateError as error:
             raise ConfigError(f"model: the chat template of {tokenizer.name_or_path} fails: {error}") from None
+        if MARK not in finished:
+            raise ConfigError(f"model: the chat template of {tokenizer.name_or_path} does not take plain text")
+        ending = self._special.match(finished.partition(MARK)[2].lstrip())
         ends = (*stop, tokenizer.eos_token_id, self._controls[ending[0]] if ending else None)
         self.stop = frozenset(token for token in ends if token is not None)
 
@@ -64,7 +67,8 @@ class Template:
         It is cut from a stand-in conversation. Rendering the real one would rewrite earlier replies: many templates
         drop their reasoning. None if the template does not show replies as they are.
         """
-        text = self._after_reply([self._escaped(message) for message in messages])
+        stand_in = [Message("user", "a"), Message("assistant", f"{MARK}reply"), *map(self._escaped, messages)]
+        text = self._render(stand_in).partition(stand_in[1].content)[2]
         if not text:
             return None
         ending = self.decode(reply[-1:]) if reply and reply[-1] in self.stop else ""
@@ -76,15 +80,11 @@ class Template:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], *, invite: bool = True) -> str:
         plain = [{"role": message.role, "content": message.content} for message in messages]
         return str(
-            self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True, **self._options)
+            self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=invite, **self._options)
         )
-
-    def _after_reply(self, messages: Sequence[Message]) -> str:
-        reply = f"{MARK}reply"
-        return self._render([Message("user", "a"), Message("assistant", reply), *messages]).partition(reply)[2]
 
     def _escaped(self, message: Message) -> Message:
         # Tags such as <think> are the model's and the developer's to write, but never a command's.

@@ -1,3 +1,7 @@
 """Where commands run."""
 
-PROVIDERS = {"local": "sandgym.providers.local.provider:LocalProvider"}
+PROVIDERS = {
+    "local": "sandgym.providers.local.provider:LocalProvider",
+    "docker": "sandgym.providers.docker.provider:DockerProvider",
+    "boat": "sandgym.providers.boat.provider:BoatProvider",
+}

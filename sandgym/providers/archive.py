@@ -1,15 +1,31 @@
 """Packing files for a sandbox."""
 
+import asyncio
 import io
 import tarfile
+import tempfile
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO
 
 from sandgym.providers.base import Files
 
 
-def write_tar(files: Files, out: IO[bytes]) -> None:
+@asynccontextmanager
+async def packed(files: Files) -> AsyncIterator[IO[bytes]]:
+    """`files` as a tar archive, ready to be read."""
+    with tempfile.SpooledTemporaryFile(2**22) as tar:
+        if isinstance(files, Path):
+            await asyncio.to_thread(_write_tar, files, tar)
+        else:
+            _write_tar(files, tar)
+        tar.seek(0)
+        yield tar
+
+
+def _write_tar(files: Files, out: IO[bytes]) -> None:
     """Links are stored as links, so nothing that they point to on the host travels."""
     with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as tar:
         if isinstance(files, Path):

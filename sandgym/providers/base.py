@@ -1,26 +1,34 @@
 """What a provider of sandboxes must offer."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
+
+from sandgym.errors import ConfigError
 
 Network = Literal["no-network", "public", "allowlist"]
 
 Files = Path | Mapping[str, str | bytes]
 """A folder on the host, or contents by relative path."""
 
+DEFAULT_WORKDIR = "/app"
 OUTPUT_LIMIT = 100_000
 DOWNLOAD_LIMIT = 16 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxSpec:
-    """The sandbox that a task needs. With neither `image` nor `build` it has the host's tools."""
+    """The sandbox that a task needs. With no image it has the host's tools, or the run's default image."""
 
     image: str | None = None
     build: Path | None = None
+    """A folder with a Dockerfile in it. `image` wins over it."""
+    build_seconds: float = 600
+    compose: Path | None = None
+    """A compose file, whose service `main` is the agent's."""
     workdir: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     network: Network = "no-network"
@@ -28,8 +36,16 @@ class SandboxSpec:
     memory_mb: int = 2048
     storage_mb: int = 1024
     processes: int = 512
+    keep_processes: bool = False
+    """Where a provider cannot hide the grading from the agent's leftover processes, let them live all the same."""
+    provider: str | None = None
+    """A registered provider's name, for runs that name none."""
     hidden: tuple[Path, ...] = ()
     """Host folders that hold tests or solutions, and must not show even where they lie among the host's tools."""
+
+    @property
+    def has_image(self) -> bool:
+        return bool(self.image or self.build or self.compose)
 
 
 @dataclass(frozen=True)
@@ -47,7 +63,8 @@ class Shell(Protocol):
     Each method raises ProviderError if the provider failed, and SandboxError if something inside the sandbox did.
     """
 
-    workdir: str
+    @property
+    def workdir(self) -> str: ...
 
     async def exec(self, command: str, *, timeout: float | None = None, limit: int = OUTPUT_LIMIT) -> Result:
         """Run `command`, keeping the first and last bytes of its output, `limit` in all."""
@@ -64,9 +81,56 @@ class Sandbox(Shell, Protocol):
         """A clean shell on the same files and network, whose /tests and /logs/verifier the agent cannot reach."""
 
 
-class Provider(Protocol):
-    async def check(self, spec: SandboxSpec) -> list[str]:
-        """Raise ConfigError if `spec` cannot run here. Return a warning for each limit that will not hold."""
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a provider can enforce for a task. The contract suite holds it to all that it declares."""
 
+    networks: frozenset[Network] = frozenset({"no-network"})
+    images: bool = False
+    compose: bool = False
+    several_users: bool = False
+    hides_grading: bool = False
+    """Leftover processes stay up to be graded, and still cannot reach the tests or the reward."""
+    memory: bool = False
+    processes: bool = False
+    cpus: bool = False
+    storage: bool = False
+
+
+class Provider(ABC):
+    """A source of sandboxes. An instance serves one run, on one event loop."""
+
+    @abstractmethod
+    def capabilities(self, spec: SandboxSpec) -> Capabilities: ...
+
+    @abstractmethod
     def open(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         """A new sandbox, which ends with the block or with this process."""
+
+    async def check(self, spec: SandboxSpec) -> list[str]:
+        """Raise ConfigError if `spec` cannot run here. Return a warning for each limit that will not hold."""
+        can = self.capabilities(spec)
+        if spec.compose and not can.compose:
+            raise ConfigError(f"this provider cannot run {spec.compose.name}; use provider=docker")
+        if spec.has_image and not can.images:
+            raise ConfigError("this provider cannot run images; use provider=docker")
+        if spec.network not in can.networks:
+            modes = " or ".join(sorted(can.networks))
+            raise ConfigError(f"this provider cannot enforce network_mode '{spec.network}', only {modes}")
+        held = {
+            "memory_mb": can.memory,
+            "the process limit": can.processes,
+            "cpus": can.cpus or not spec.cpus,
+            "storage_mb": can.storage,
+        }
+        return [f"{limit} is not enforced here (see docs/providers.md)" for limit, holds in held.items() if not holds]
+
+    async def plan(self, specs: Sequence[SandboxSpec], concurrency: int) -> None:  # noqa: B027
+        """Called once before any sandbox opens. Raise ConfigError if that many at once can never be served."""
+
+    async def sweep(self) -> list[str]:
+        """Remove what dead runs left, never a live run's, and name each thing removed."""
+        return []
+
+    async def close(self) -> None:  # noqa: B027
+        """Release what is kept between sandboxes."""

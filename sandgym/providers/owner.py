@@ -1,26 +1,52 @@
 """Labels that tell whether the process that made something still lives."""
 
+import hashlib
 import os
+import socket
+import subprocess
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-
-def _label(pid: int) -> str | None:
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    except OSError:
-        return None
-    # Process ids are used again, and mean nothing in another namespace.
-    return None if state == "Z" else f"{os.stat('/proc/self/ns/pid').st_ino}.{pid}.{fields[18]}"
+OWNER_KEY = "sandgym-owner"
 
 
 def own_label() -> str:
-    label = _label(os.getpid())
-    assert label
-    return label
+    return _label_once(os.getpid())
 
 
 def is_dead(label: str) -> bool:
-    """False where this process cannot know."""
-    namespace, _, rest = label.partition(".")
+    """False where this process cannot know, as for an owner on another machine."""
+    place, _, rest = label.partition(".")
     pid = rest.partition(".")[0]
-    return pid.isdigit() and own_label().startswith(f"{namespace}.") and _label(int(pid)) != label
+    return place == _place() and pid.isdigit() and _label(int(pid)) != label
+
+
+def _label(pid: int) -> str:
+    """Process ids are used again, so the label also holds when the process began."""
+    began = ""
+    if Path("/proc/self/stat").exists():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+            began = "" if state == "Z" else fields[18] + Path("/proc/sys/kernel/random/boot_id").read_text()
+    else:
+        command = ["/bin/ps", "-o", "lstart=", "-p", str(pid)]
+        began = subprocess.run(command, capture_output=True, text=True, env={"TZ": "UTC"}).stdout
+    return f"{_place()}.{pid}.{_digest(began)}"
+
+
+_label_once = cache(_label)
+
+
+@cache
+def _place() -> str:
+    """Where a process id means what it does to us: this machine and namespace, and this user, who can see it."""
+    parts = [socket.gethostname(), str(os.geteuid())]
+    with suppress(OSError):
+        parts.append(os.readlink("/proc/self/ns/pid"))
+        parts.append(Path("/etc/machine-id").read_text())
+    return _digest(" ".join(parts))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]

@@ -1,34 +1,70 @@
-# Process 1 of a sandbox, which no signal from inside can kill. It needs bash 4, and head and tar for files.
+# Process 1 of a sandbox, which no signal from inside can kill. It needs bash 4, coreutils and tar.
 #
-# A request on stdin is four NUL-ended fields: verb, marker and two arguments. A reply is its output, the marker and
-# three digits of exit status. Commands answer on stdout and file transfers on stderr, where the output of
-# background jobs cannot mix in. When stdin closes, the sandbox ends.
+# Arguments: working directory, user, "keep" if the agent's processes may outlive it, then any entrypoint.
 #
-# Descriptors: 3 command output, 4 file replies, 5 and 6 to and from the agent's shell.
+# A request on stdin is five NUL-ended fields: verb, side, marker and two arguments. Side 0 is the agent's, and any
+# other is a grader's. A reply is its output, the marker and three digits of exit status. The agent's commands answer
+# on stdout and all else on stderr, where the output of its background jobs cannot mix in. When stdin closes, the
+# sandbox ends. Exit status 70 says that something inside broke it.
+#
+# Descriptors: 3 and 4 stdout and stderr, 5 and 6 to and from the shell.
 
-workdir=$1
+workdir=$1 user=$2 keep=$3 entrypoint=("${@:4}")
+side=0 out=3 state=/dev/shm/.shell as_user=()
 exec 3>&1 4>&2 2>/dev/null
-set -m # the agent's shell gets a process group of its own, and default signal handling
+set -m # the shell gets a process group of its own, and default signal handling
 trap : HUP INT QUIT ILL TRAP ABRT BUS FPE USR1 SEGV USR2 PIPE ALRM TERM XCPU XFSZ VTALRM SYS # bash would catch these and exit
-cd -- "$workdir"
 
 # The shell saves its state after each command, so that its successor can go on after an exit or a timeout.
 # Its descriptors: 7 command output, 8 exit status.
 prelude='
 echo 1000 >/proc/self/oom_score_adj
-[ -s /dev/shm/.shell ] && { unset $(compgen -e); . /dev/shm/.shell; }
-__save() { { builtin declare -px; builtin declare -f; builtin umask -p; builtin printf "cd -- %q\n" "$PWD"; } >|/dev/shm/.shell; }
+[ -s STATE ] && { unset $(compgen -e); . STATE; }
+__save() { { builtin declare -px; builtin declare -f; builtin umask -p; builtin printf "cd -- %q\n" "$PWD"; } >|STATE; }
 __done() { __save; builtin printf "..%d\n" "$1" >&8; }
 trap __save EXIT'
 
-start_shell() {
-    coproc { exec -a bash "$BASH" --noprofile --norc -s 7>&3 8>&1 >/dev/null 3>&- 4>&- 5>&- 6<&-; }
-    shell=$COPROC_PID
-    exec 5>&"${COPROC[1]}" 6<&"${COPROC[0]}"
-    printf '%s\n' "$prelude" >&5
+boot() {
+    [[ -d /logs/verifier ]] || mkdir -p -m 777 /logs/{agent,artifacts,verifier}
+    [[ -d $workdir ]] || mkdir -p -- "$workdir"
+    cd -- "$workdir"
+    [[ ${user:-0} == @(0|root) ]] || become_user || return
+    ((${#entrypoint[@]} == 0)) || start_entrypoint || return
+    booted=(/proc/[0-9]*)
 }
 
-# True if process $1 came from the running command, and not from a job that an earlier one left.
+become_user() {
+    local name uid home known=
+    while IFS=: read -r name _ uid _ _ home _; do
+        [[ ${user%%:*} == @("$name"|"$uid") ]] && known=$name && break
+    done </etc/passwd
+    [[ $HOME == /root ]] && HOME=${home:-/}
+    [[ $user == *:* ]] || user=${known:-$user:0}
+    as_user=("$(PATH=$PATH:/usr/sbin:/sbin type -P chroot)" "--userspec=$user" --skip-chdir /)
+    chmod 666 /proc/1/fd/{3,4} # or that user could not open /dev/stdout
+    "${as_user[@]}" true >&4 2>&4 || { echo "cannot become the image's USER $user" >&4; return 1; }
+}
+
+# As under Harbor, the entrypoint is given an endless sleep to run. It gets 5 s to come to that.
+start_entrypoint() {
+    "${as_user[@]}" "${entrypoint[@]}" sh -c ': >/dev/shm/.up; exec sleep infinity' </dev/null &>/dev/null 3>&- 4>&- &
+    local pid=$! tries=500
+    while [[ ! -e /dev/shm/.up ]] && ((tries--)); do
+        kill -0 $pid || { wait $pid; echo "the image's ENTRYPOINT exited with status $?" >&4; return 1; }
+        sleep 0.01
+    done
+    return 0
+}
+
+start_shell() {
+    coproc { exec -a bash "${as_user[@]}" "$BASH" --noprofile --norc -s 7>&$out 8>&1 >/dev/null 3>&- 4>&- 5>&- 6<&-; }
+    shell=$COPROC_PID
+    exec 5>&"${COPROC[1]}" 6<&"${COPROC[0]}"
+    printf '%s\n' "${prelude//STATE/$state}" >&5
+    ((side == 0)) || echo 'export PYTHONNOUSERSITE=1' >&5 # Python would run whatever the agent left in ~/.local
+}
+
+# True unless process $1 is in `before`, or descends from a job that is.
 is_new() {
     local pid=$1 stat
     while [[ " ${before[*]} " != *" /proc/$pid "* ]]; do
@@ -41,9 +77,9 @@ is_new() {
     [[ $pid != "$1" && ($pid == 1 || $pid == "$shell") ]]
 }
 
-# Builtins only, and with everything stopped meanwhile, so that it also works against a fork bomb.
-kill_command() {
-    local path doomed=("$shell")
+# Kill the shell and all that is new. Builtins only, with everything stopped, so that it works against a fork bomb.
+kill_new() {
+    local path doomed=($shell)
     kill -STOP -1
     for path in /proc/[0-9]*; do
         is_new "${path#/proc/}" && doomed+=("${path#/proc/}")
@@ -51,6 +87,25 @@ kill_command() {
     kill -KILL "${doomed[@]}"
     kill -CONT -1
     while kill -0 "$shell"; do wait "$shell"; done
+    shell=
+}
+
+# Hand the sandbox from the agent to a grader or back, with nothing of the one left for the other.
+change_side() {
+    if ((side)); then
+        before=("${spared[@]}")
+    elif [[ $keep ]]; then
+        before=(/proc/[0-9]*)
+    else
+        before=("${booted[@]}")
+    fi
+    kill_new
+    spared=(/proc/[0-9]*)
+    ((side == 0)) || rm -f "$state"
+    rm -rf /tests /logs/verifier && mkdir -p -m 777 /logs/verifier || exit 70
+    side=$1
+    if ((side)); then out=4 state=/dev/shm/.$marker; else out=3 state=/dev/shm/.shell; fi
+    cd -- "$workdir" || cd /
 }
 
 run() {
@@ -67,7 +122,7 @@ run() {
             wait "$shell"
             return
         elif read -t 0; then # a request to stop, or the owner has gone
-            kill_command
+            kill_new
             return 124
         fi
     done
@@ -79,7 +134,7 @@ put() {
     } >&4 2>&4
     # Bytes that head left unread would be taken for requests.
     local status=("${PIPESTATUS[@]}")
-    ((status[0] == 0 || status[1] == 0)) || exit
+    ((status[0] == 0)) || exit 70
     return "${status[1]}"
 }
 
@@ -88,10 +143,13 @@ get() {
     head -c "$2" -- "$1" >&4
 }
 
-while IFS= read -r -d '' verb && IFS= read -r -d '' marker && IFS= read -r -d '' first && IFS= read -r -d '' second; do
+field() { IFS= read -r -d '' "$1"; }
+
+while field verb && field wanted && field marker && field first && field second; do
+    [[ $verb == stop || $wanted == "$side" ]] || change_side "$wanted"
     case $verb in
-    run) run "$first"; printf '%s%03d' "$marker" $? >&3 ;;
-    put | get) "$verb" "$first" "$second"; printf '%s%03d' "$marker" $? >&4 ;;
-    ping) printf '%s000' "$marker" >&4 ;;
+    run) run "$first"; printf '%s%03d' "$marker" $? >&$out ;;
+    boot | put | get) "$verb" "$first" "$second"; printf '%s%03d' "$marker" $? >&4 ;;
     esac
 done
+exit 0

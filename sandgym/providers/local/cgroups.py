@@ -68,15 +68,15 @@ def _can_join(parent: Parent) -> bool:
         trial.rmdir()
 
 
-def sweep(parents: dict[str, Parent]) -> int:
-    """Remove the empty groups that killed owners left, and count them."""
-    removed = 0
+def sweep(parents: dict[str, Parent]) -> list[str]:
+    """Remove the empty groups that killed owners left."""
+    removed = []
     for parent in set(parents.values()):
         for group in parent.path.glob("sandgym-*"):
             if is_dead(group.name.split("-")[1]):
                 with suppress(OSError):
                     group.rmdir()
-                    removed += 1
+                    removed.append(f"cgroup {group}")
     return removed
 
 

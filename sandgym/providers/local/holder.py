@@ -7,8 +7,7 @@ we end, the pipe closes and the kernel ends them all. (`--die-with-parent` would
 import asyncio
 import json
 import os
-import signal
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from sandgym.errors import ProviderError
 from sandgym.providers.local.host import Host
+from sandgym.providers.processes import run, spawn
 
 # Started by root, a sandbox's users are these ids, which own nothing on the host. As the real root it could
 # chmod the host's /dev/null, even with no capabilities.
@@ -26,10 +26,14 @@ ANSWER_SECONDS = 60
 # Root mounts first, since the sandbox's ids could not reach a Python under /root. /host, closed to those ids, has a
 # /proc with nothing mounted over it: without one the kernel refuses to mount another in a user namespace.
 AS_ROOT = (
-    *("--perms", "0700", "--dir", "/host", "--bind", "/proc", "/host/proc"),
-    *("sh", "-c", "echo 0 >/host/proc/sys/net/ipv4/ip_unprivileged_port_start; exec unshare --user cat"),
+    *("--perms", "0700", "--dir", "/host", "--bind", "/proc", "/host/proc", "sh", "-c"),
+    "echo 0 >/host/proc/sys/net/ipv4/ip_unprivileged_port_start\n"
+    "exec unshare --user --mount --propagation=unchanged cat",
 )
-AS_USER = ("--unshare-user", "--uid", "0", "--gid", "0", "cat")
+
+
+def bare_environment() -> dict[str, str]:
+    return {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin"}
 
 
 @dataclass(frozen=True)
@@ -42,71 +46,75 @@ class Holder:
     def root(self) -> Path:
         return Path(f"/proc/{self.pid}/root")
 
-    @property
-    def owner(self) -> int:
-        return FIRST_ID if self.host.is_root else os.geteuid()
-
     def entry(self) -> list[str]:
         """The start of a command line that runs in the holder's namespaces, as their root."""
         credentials = [] if self.host.is_root else ["--preserve-credentials"]
         return ["nsenter", f"--target={self.pid}", "--user", "--mount", "--net", "--pid", "--uts", *credentials]
 
+    async def run(self, *argv: str) -> str:
+        return await run([*self.entry(), *argv], env=bare_environment())
 
-async def answers(process: Process) -> bool:
-    """Whether a holder echoes a line."""
-    assert process.stdin and process.stdout
-    if process.stdin.is_closing():
+    async def answers(self) -> bool:
+        assert self.process.stdin and self.process.stdout
+        if self.process.stdin.is_closing():
+            return False
+        self.process.stdin.write(b"\n")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return bool(await self.process.stdout.readline())
         return False
-    process.stdin.write(b"\n")
-    with suppress(TimeoutError):
-        async with asyncio.timeout(ANSWER_SECONDS):
-            return bool(await process.stdout.readline())
-    return False
+
+
+def give_to_sandbox(host: Host, path: Path) -> None:
+    """Make a file of ours belong to the root of any sandbox."""
+    if host.is_root:
+        os.chown(path, FIRST_ID, FIRST_ID)
 
 
 @asynccontextmanager
-async def spawn(argv: Sequence[str], pass_fds: Sequence[int] = ()) -> AsyncIterator[Process]:
-    """A process on three pipes, out of Ctrl-C's reach, whose process group ends with the block."""
-    environment = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin"}
-    starting = asyncio.ensure_future(
-        asyncio.create_subprocess_exec(
-            *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment, pass_fds=pass_fds, start_new_session=True
-        )
-    )
-    try:
-        # Shielded: on cancellation asyncio would kill bubblewrap alone, and strand its half-made child.
-        yield await asyncio.shield(starting)
-    finally:
-        await asyncio.shield(_end(starting))
-
-
-async def _end(starting: asyncio.Future[Process]) -> None:
-    with suppress(OSError):
-        process = await starting
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        await process.communicate(b"")
-
-
-@asynccontextmanager
-async def hold(host: Host, mounts: Sequence[str]) -> AsyncIterator[Holder]:
-    reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as info, open(writing, "wb") as info_writer:
-        argv = [
-            *(host.bwrap, "--unshare-pid", "--unshare-net", "--unshare-uts", "--hostname", "sandbox", "--as-pid-1"),
-            *("--info-fd", str(writing), "--clearenv", "--setenv", "PATH", "/usr/bin:/bin", *mounts),
-            *(AS_ROOT if host.is_root else AS_USER),
+async def hold(host: Host, mounts: Sequence[str], *, several_users: bool = False) -> AsyncIterator[Holder]:
+    """`several_users` costs an ordinary user two more programs, and needs subordinate ids. Root always has them."""
+    subordinate = host.subordinate_ids if several_users else None
+    argv = [host.bwrap, "--unshare-pid", "--unshare-net", "--unshare-uts", "--hostname", "sandbox", "--as-pid-1"]
+    argv += ["--clearenv", "--setenv", "PATH", "/usr/bin:/bin", *mounts]
+    if host.is_root:
+        argv += AS_ROOT
+    else:
+        # With --userns-block-fd, bubblewrap waits for a byte on stdin while we map the ids.
+        argv += [
+            "--unshare-user",
+            "--uid",
+            "0",
+            "--gid",
+            "0",
+            *(["--userns-block-fd", "9"] if subordinate else []),
+            "cat",
         ]
-        async with spawn(argv, [writing]) as process:
-            info_writer.close()
-            if not await answers(process):
-                assert process.stderr
-                complaint = b"" if process.stdout and not process.stdout.at_eof() else await process.stderr.read()
-                raise ProviderError(complaint.decode(errors="replace").strip() or "bubblewrap did not start")
-            pid = json.loads(info.read(4096))["child-pid"]
-            info.close()
-            if host.is_root:
-                for ids in ("uid_map", "gid_map"):
-                    Path(f"/proc/{pid}/{ids}").write_text(f"0 {FIRST_ID} {ID_COUNT}")
-            yield Holder(host, pid, process)
+    # The shell only moves descriptors. Bubblewrap closes those that it is told of, and cat still needs its own.
+    shell = ["/bin/sh", "-c", f'exec "$0" --info-fd 8 "$@" 8>&1{" 9<&0" if subordinate else ""}']
+    async with spawn([*shell, *argv], env=bare_environment()) as process:
+        assert process.stdout and process.stderr
+        holder = await _map_ids(host, process, subordinate)
+        if holder is None:
+            complaint = await process.stderr.read() if process.stdout.at_eof() else b""
+            raise ProviderError(complaint.decode(errors="replace").strip() or "bubblewrap did not start")
+        yield holder
+
+
+async def _map_ids(host: Host, process: Process, subordinate: tuple[int, int] | None) -> Holder | None:
+    """Give the holder its users. None if it died on the way."""
+    assert process.stdin and process.stdout
+    try:
+        holder = Holder(host, json.loads(await process.stdout.readuntil(b"}\n"))["child-pid"], process)
+    except asyncio.IncompleteReadError:
+        return None
+    if subordinate:
+        for kind, own, first in (("uid", os.geteuid(), subordinate[0]), ("gid", os.getegid(), subordinate[1])):
+            await run([f"new{kind}map", *map(str, (holder.pid, 0, own, 1, 1, first, ID_COUNT - 1))])
+        process.stdin.write(b".")
+    if not await holder.answers():
+        return None
+    if host.is_root:
+        for kind in ("uid", "gid"):
+            Path(f"/proc/{holder.pid}/{kind}_map").write_text(f"0 {FIRST_ID} {ID_COUNT}")
+    return holder

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import pwd
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -30,20 +32,24 @@ class Host:
     can_size_tmpfs: bool
     counts_processes_apart: bool
     cgroups: dict[str, cgroups.Parent]
+    subordinate_ids: tuple[int, int] | None
+    """The first user id and group id that an ordinary user may give to a sandbox's other users."""
+
+    @property
+    def has_several_users(self) -> bool:
+        return self.is_root or self.subordinate_ids is not None
 
 
 @cache
 def inspect_host() -> Host:
     if sys.platform != "linux":
-        raise ConfigError(f"local sandboxes need Linux, and this is {platform.system()}; use a Linux VM or WSL 2")
+        raise ConfigError(f"local sandboxes need Linux, and this is {platform.system()}; use provider=docker")
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         raise ConfigError(f"local sandboxes need bwrap, which is not on PATH: {INSTALL_BUBBLEWRAP}")
     if not shutil.which("nsenter"):
         raise ConfigError("local sandboxes need nsenter, which is not on PATH: install the util-linux package")
     version = subprocess.run([bwrap, "--version"], capture_output=True, text=True).stdout.strip()
-    parents = cgroups.find_parents()
-    cgroups.sweep(parents)
     return Host(
         bwrap=os.path.realpath(bwrap),
         version=version,
@@ -51,8 +57,22 @@ def inspect_host() -> Host:
         can_size_tmpfs=_numbers(version.rpartition(" ")[2]) >= (0, 7),
         # Before Linux 5.14, RLIMIT_NPROC counts all of a user's processes, in the sandbox or not.
         counts_processes_apart=_numbers(platform.release()) >= (5, 14),
-        cgroups=parents,
+        cgroups=cgroups.find_parents(),
+        subordinate_ids=_subordinate_ids(),
     )
+
+
+def _subordinate_ids() -> tuple[int, int] | None:
+    if os.geteuid() == 0 or not (shutil.which("newuidmap") and shutil.which("newgidmap")):
+        return None
+    with suppress(OSError, KeyError, ValueError, StopIteration):
+        names = pwd.getpwuid(os.geteuid()).pw_name, str(os.geteuid())
+        firsts = []
+        for file in ("/etc/subuid", "/etc/subgid"):
+            ranges = (line.split(":") for line in Path(file).read_text().split() if line.count(":") == 2)
+            firsts.append(next(int(first) for name, first, count in ranges if name in names and int(count) >= 65535))
+        return firsts[0], firsts[1]
+    return None
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 """What each part of a local sandbox sees, as arguments to bubblewrap.
 
-The holder has the host's tools at the root, and the sandbox's writable files at /box. The agent has /box as its
-root. The grader has a root of its own with /box's entries bound into it one by one: if it shared the agent's root,
-a leftover `rm -rf /tests` would detach its private folders.
+The holder has the host's tools at the root, and the sandbox's writable files at /box: an overlay on its image, or
+with no image a tmpfs. The agent has /box as its root. The grader has a root of its own with /box's entries bound
+into it one by one: if it shared the agent's root, a leftover `rm -rf /tests` would detach its private folders.
 """
 
 import os
@@ -10,35 +10,41 @@ import sys
 from pathlib import Path
 
 from sandgym.providers.base import SandboxSpec
+from sandgym.providers.local.holder import Holder, give_to_sandbox
 from sandgym.providers.local.host import Host
 
-HOME = "/root"
-DEFAULT_WORKDIR = "/app"
 EXTRAS = "/.sandgym"
-ENV = {
-    "PATH": f"{EXTRAS}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    "HOME": HOME,
-    "LANG": "C.UTF-8",
-}
-# Python would otherwise run whatever the agent left in ~/.local.
-GRADER_ENV = {"PYTHONNOUSERSITE": "1"}
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+IMAGE_ENV = {"PATH": PATH, "HOME": "/root"}
+HOST_TOOLS_ENV = {"PATH": f"{EXTRAS}/bin:{PATH}", "HOME": "/root", "LANG": "C.UTF-8"}
 
 TOOLS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-HOST_ETC = ("/etc/alternatives", "/etc/ld.so.cache")
-OWN_ETC = {
-    "passwd": f"root:x:0:0:root:{HOME}:/bin/bash\nnobody:x:65534:65534:nobody:/:/bin/false\n",
-    "group": "root:x:0:\nnogroup:x:65534:\n",
+HOST_ETC = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
+NETWORK_ETC = {
     "hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "hostname": "sandbox\n",
+    "resolv.conf": "nameserver 10.0.2.3\n",  # slirp4netns answers there
+}
+USERS_ETC = {
+    "passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534:nobody:/:/bin/false\n",
+    "group": "root:x:0:\nnogroup:x:65534:\n",
 }
 SYSTEM_PYTHON = Path("/usr/bin/python3")
-RESERVED = (*TOOLS, EXTRAS, "/etc", "/proc", "/dev", "/tests", "/logs")
+PRIVATE = ("/proc", "/dev", "/tests", "/logs")
+FROM_HOST = (*TOOLS, EXTRAS, "/etc")
 
 
-def holder(host: Host, spec: SandboxSpec) -> list[str]:
-    args = [*_tools(), "--dir", f"{EXTRAS}/bin", "--dir", "/tmp"]
+def workshop(host: Host) -> list[str]:
+    """A holder with the host's tools and nothing else."""
+    args = [*_tools(), "--dir", "/tmp", "--dir", "/box", "--proc", "/proc", "--dev", "/dev"]
     if not Path(host.bwrap).is_relative_to("/usr"):  # as in a conda environment, which has its libraries too
         libraries = str(Path(host.bwrap).parents[1] / "lib")
         args += ["--ro-bind", host.bwrap, host.bwrap, "--ro-bind-try", libraries, libraries]
+    return args
+
+
+def holder_of_host_tools(host: Host, spec: SandboxSpec) -> list[str]:
+    args = [*workshop(host), "--dir", f"{EXTRAS}/bin", "--dir", "/etc/ssl"]
     for path in HOST_ETC:
         args += ["--ro-bind-try", path, path]
     if not SYSTEM_PYTHON.exists():
@@ -46,42 +52,41 @@ def holder(host: Host, spec: SandboxSpec) -> list[str]:
     # Bundled tasks live in this package, which may be installed under /usr or in that Python.
     for secret in (Path(__file__).resolve().parents[2], *spec.hidden):
         if secret.is_relative_to("/usr"):
-            args += ["--tmpfs", str(secret), "--remount-ro", str(secret)]
+            args += _cover(secret, str(secret))
         if not SYSTEM_PYTHON.exists() and secret.is_relative_to(sys.base_prefix):
-            args += ["--tmpfs", f"{EXTRAS}/python/{secret.relative_to(sys.base_prefix)}"]
-    return [*args, *_tmpfs(host, "/box", spec.storage_mb), "--proc", "/proc", "--dev", "/dev"]
+            args += _cover(secret, f"{EXTRAS}/python/{secret.relative_to(sys.base_prefix)}")
+    return [*args, *_tmpfs(host, "/box", spec.storage_mb)]
 
 
-def furnish(root: Path, workdir: str, owner: int) -> None:
-    """Fill in the holder's `root` before anything runs in it. `owner` is the host's id for the sandbox's root."""
-    (root / "etc").mkdir(exist_ok=True)
-    for name, text in OWN_ETC.items():
-        _write(root / "etc" / name, text, 0o644)
+def furnish_host_tools(holder: Holder, workdir: str) -> None:
+    """Fill in what the host's tools expect to find, before anything runs."""
+    for name, text in (NETWORK_ETC | USERS_ETC).items():
+        _write(holder.root / "etc" / name, text, 0o644)
     for name in ("python", "python3"):
-        shim = root / EXTRAS[1:] / "bin" / name
+        shim = holder.root / EXTRAS[1:] / "bin" / name
         if SYSTEM_PYTHON.exists():
             shim.symlink_to(SYSTEM_PYTHON)
         else:
             python = f"{EXTRAS}/python"
             _write(shim, f'#!/bin/sh\nLD_LIBRARY_PATH={python}/lib exec {python}/bin/python3 "$@"\n', 0o755)
-    os.chmod(root / "etc", 0o755)
-    for folder in (workdir, HOME, "/tmp", "/logs/agent", "/logs/artifacts", "/logs/verifier"):
-        path = root / "box"
+    for folder in (workdir, "/root", "/tmp", "/logs/agent", "/logs/artifacts", "/logs/verifier"):
+        path = holder.root / "box"
         for part in ("", *Path(folder).parts[1:]):
             path /= part
             path.mkdir(exist_ok=True)
-            path.chmod(0o1777 if path == root / "box/tmp" else 0o755)
-            if owner != os.geteuid():
-                os.chown(path, owner, owner)
+            path.chmod(0o1777 if path == holder.root / "box/tmp" else 0o755)
+            give_to_sandbox(holder.host, path)
 
 
-def agent(host: Host) -> list[str]:
-    return ["--bind", "/box", "/", *_system(host)]
+def agent(host: Host, spec: SandboxSpec) -> list[str]:
+    return ["--bind", "/box", "/", *_system(host, spec)]
 
 
 def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
-    args = [*_tmpfs(host, "/", spec.storage_mb), "--dir", "/tests", "--dir", "/logs/verifier"]
-    shared = [path for path in box.iterdir() if f"/{path.name}" not in RESERVED]
+    args = [*_tmpfs(host, "/", spec.storage_mb), "--dir", "/tests", "--dir", "/logs"]
+    args += ["--perms", "0777", "--dir", "/logs/verifier"]
+    own = PRIVATE if spec.has_image else (*PRIVATE, *FROM_HOST)
+    shared = [path for path in box.iterdir() if f"/{path.name}" not in own]
     if not (box / "logs").is_symlink():
         shared += [box / "logs/agent", box / "logs/artifacts"]
     for path in shared:
@@ -89,7 +94,7 @@ def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
         args += (
             ["--symlink", os.readlink(path), inside] if path.is_symlink() else ["--bind-try", f"/box{inside}", inside]
         )
-    return [*args, *_system(host)]
+    return [*args, *_system(host, spec)]
 
 
 def _tools() -> list[str]:
@@ -102,9 +107,23 @@ def _tools() -> list[str]:
     return args
 
 
-def _system(host: Host) -> list[str]:
-    devices = ["--dev", "/dev", *_tmpfs(host, "/dev/shm", 64), "--remount-ro", "/dev"]
-    return [*_tools(), "--ro-bind", "/etc", "/etc", "--ro-bind", EXTRAS, EXTRAS, "--proc", "/proc", *devices]
+def _system(host: Host, spec: SandboxSpec) -> list[str]:
+    args = [
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+        "--perms",
+        "1777",
+        *_tmpfs(host, "/dev/shm", 64),
+        "--remount-ro",
+        "/dev",
+    ]
+    return args if spec.has_image else [*args, *_tools(), "--ro-bind", "/etc", "/etc", "--ro-bind", EXTRAS, EXTRAS]
+
+
+def _cover(secret: Path, inside: str) -> list[str]:
+    return ["--tmpfs", inside, "--remount-ro", inside] if secret.is_dir() else ["--ro-bind", "/dev/null", inside]
 
 
 def _tmpfs(host: Host, path: str, megabytes: int) -> list[str]:

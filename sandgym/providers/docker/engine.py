@@ -1,0 +1,86 @@
+"""Docker's SDK, on threads of its own so that the event loop never waits for it."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import docker
+from docker.context import ContextAPI
+from docker.errors import APIError, DockerException, NotFound
+from docker.utils import kwargs_from_env, parse_host
+
+from sandgym.errors import ConfigError, ProviderError
+from sandgym.providers.docker.container import Socket
+
+T = TypeVar("T")
+THREADS = 16
+
+
+class SdkEngine:
+    """Connecting blocks, so make one on a thread."""
+
+    def __init__(self) -> None:
+        try:
+            options = kwargs_from_env()
+            context = None if "base_url" in options else ContextAPI.get_current_context()
+            self.address: str = options.get("base_url") or (context and context.Host) or "unix:///var/run/docker.sock"
+            if self.address.startswith("ssh:"):
+                raise ConfigError("DOCKER_HOST: ssh is not supported; forward the engine's socket with ssh -L instead")
+            self._tls = options.get("tls")
+            self.api = docker.APIClient(self.address, "auto", 120, self._tls or False, max_pool_size=THREADS)
+            info = self.api.info()
+        except (DockerException, OSError) as error:
+            where = os.environ.get("DOCKER_HOST", "its default socket")
+            advice = "start it, join the docker group, or set DOCKER_HOST"
+            raise ConfigError(f"no Docker engine answers at {where} ({type(error).__name__}): {advice}") from None
+        self.info: dict[str, Any] = info
+        self._threads = ThreadPoolExecutor(THREADS, "sandgym-docker")
+
+    async def call(self, method: Callable[..., T], *args: Any, **options: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, partial(method, *args, **options))
+        except APIError as error:
+            raise ProviderError(f"Docker: {error.explanation}") from error
+        except (DockerException, OSError) as error:
+            raise ProviderError(f"Docker did not answer: {error}") from error
+
+    async def dial(self) -> Socket:
+        # The SDK's own attach gives a blocking socket, which would need a thread for each sandbox.
+        url = urlsplit(str(parse_host(self.address, tls=bool(self._tls))))
+        if url.scheme == "http+unix":
+            return await asyncio.open_unix_connection(url.path)
+        return await asyncio.open_connection(url.hostname, url.port, ssl=self._tls_context() if self._tls else None)
+
+    async def create(self, name: str, settings: dict[str, Any]) -> None:
+        await self.call(self.api.create_container_from_config, settings, name)
+
+    async def start(self, name: str) -> None:
+        await self.call(self.api.start, name)
+
+    async def state(self, name: str) -> dict[str, Any]:
+        return dict((await self.call(self.api.inspect_container, name))["State"])
+
+    async def remove(self, name: str) -> None:
+        def remove() -> None:
+            with suppress(NotFound):
+                self.api.remove_container(name, v=True, force=True)
+
+        await self.call(remove)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+        self.api.close()
+
+    def _tls_context(self) -> ssl.SSLContext:
+        assert self._tls and self._tls.cert
+        context = ssl.create_default_context(cafile=self._tls.ca_cert)
+        context.load_cert_chain(*self._tls.cert)
+        if not self._tls.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context

@@ -1,0 +1,127 @@
+"""The `docker` provider: a container a sandbox, with one attached shell."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sandgym.errors import ConfigError, ProviderError
+from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec
+from sandgym.providers.docker import compose
+from sandgym.providers.docker.container import attach, run_container
+from sandgym.providers.docker.engine import SdkEngine
+from sandgym.providers.docker.settings import CAPABILITIES, container_settings, workdir_of
+from sandgym.providers.images.builders import DockerBuilder, Image
+from sandgym.providers.images.catalog import Catalog, Recipes
+from sandgym.providers.images.config import ImageConfig
+from sandgym.providers.images.recipe import platform_of
+from sandgym.providers.once import Once
+from sandgym.providers.owner import OWNER_KEY, is_dead
+from sandgym.providers.shell import StreamShell, graded_in_place
+
+
+class DockerProvider(Provider):
+    def __init__(self, images: ImageConfig | None = None) -> None:
+        self._config = images or ImageConfig()
+        self._catalog = Catalog(DockerBuilder().obtain, self._config.jobs)
+        self._projects = Once[compose.Project]()
+        self._connected = Once[tuple[SdkEngine, Recipes]]()
+        self._cleanup = AsyncExitStack()
+
+    def capabilities(self, spec: SandboxSpec) -> Capabilities:
+        return replace(CAPABILITIES, compose=True)
+
+    async def check(self, spec: SandboxSpec) -> list[str]:
+        warnings = await super().check(spec)
+        if not shutil.which("docker"):
+            raise ConfigError("the docker provider builds and pulls with the docker command, which is not on PATH")
+        engine, _ = await self._connect()
+        supports = {"memory_mb": "MemoryLimit", "the process limit": "PidsLimit", "cpus": "CpuCfsQuota"}
+        warnings += [
+            f"this Docker engine cannot enforce {limit}" for limit, key in supports.items() if not engine.info.get(key)
+        ]
+        if spec.compose:
+            await self._project(spec)
+        return warnings
+
+    @asynccontextmanager
+    async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        engine, _ = await self._connect()
+        cores = engine.info["NCPU"]
+        async with AsyncExitStack() as stack:
+            images = await self.images(spec)
+            if spec.compose:
+                project, workdir = compose.confine(await self._project(spec), spec, images, cores)
+                try:
+                    async with asyncio.timeout(spec.build_seconds):
+                        name = await stack.enter_async_context(compose.project_up(project))
+                        await _until_healthy(engine, name, project)
+                except TimeoutError:
+                    raise ProviderError(f"the task's services were not ready in {spec.build_seconds:g} s") from None
+                connection = await stack.enter_async_context(attach(engine, f"{name}-main-1", start=False))
+            else:
+                workdir, settings = workdir_of(spec, images["main"]), container_settings(spec, images["main"], cores)
+                connection = await stack.enter_async_context(run_container(engine, settings))
+            yield graded_in_place(partial(StreamShell, connection, workdir))
+
+    async def images(self, spec: SandboxSpec) -> dict[str, Image]:
+        """By service. The agent's is `main`."""
+        _, recipes = await self._connect()
+        specs = compose.image_specs(await self._project(spec), spec) if spec.compose else {"main": spec}
+        return {
+            name: await self._catalog.image(await recipes.of(part), spec.build_seconds) for name, part in specs.items()
+        }
+
+    async def sweep(self) -> list[str]:
+        engine, _ = await self._connect()
+        api, ours, removed = engine.api, {"label": OWNER_KEY}, []
+        kinds: list[tuple[str, Any, str, Any]] = [
+            ("container", await engine.call(api.containers, all=True, filters=ours), "Id", engine.remove),
+            (
+                "network",
+                await engine.call(api.networks, filters=ours),
+                "Name",
+                partial(engine.call, api.remove_network),
+            ),
+            (
+                "volume",
+                (await engine.call(api.volumes, ours))["Volumes"],
+                "Name",
+                partial(engine.call, api.remove_volume),
+            ),
+        ]
+        for kind, things, key, remove in kinds:
+            for thing in things or ():
+                if is_dead(thing["Labels"][OWNER_KEY]):
+                    with suppress(ProviderError):  # another sweep is at it too
+                        await remove(thing[key])
+                        removed.append(f"{kind} {thing[key]}")
+        return removed
+
+    async def close(self) -> None:
+        for work in (self._catalog, self._projects, self._connected):
+            await work.close()
+        await self._cleanup.aclose()
+
+    async def _connect(self) -> tuple[SdkEngine, Recipes]:
+        async def connect() -> tuple[SdkEngine, Recipes]:
+            engine = await asyncio.to_thread(SdkEngine)
+            self._cleanup.callback(engine.close)
+            return engine, Recipes(self._config, platform_of(engine.info["Architecture"]))
+
+        return await self._connected.get(None, connect)
+
+    async def _project(self, spec: SandboxSpec) -> compose.Project:
+        return await self._projects.get((spec.compose, spec.image), lambda: compose.read_project(spec))
+
+
+async def _until_healthy(engine: SdkEngine, name: str, project: compose.Project) -> None:
+    """Wait for every sidecar that has a healthcheck. (Compose's own --wait fails on one that finishes its job.)"""
+    for service in project["services"]:
+        while (state := await engine.state(f"{name}-{service}-1")).get("Health", {}).get("Status") == "starting":
+            await asyncio.sleep(0.1)
+        if state["ExitCode"] or state.get("Health", {}).get("Status") == "unhealthy":
+            raise ProviderError(f"the task's service '{service}' failed or is unhealthy")

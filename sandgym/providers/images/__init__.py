@@ -1,0 +1,1 @@
+"""Task images: named by their content, and built or pulled once."""

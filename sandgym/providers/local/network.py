@@ -1,0 +1,41 @@
+"""The `public` network: a user-mode network stack, with the host's loopback shut off."""
+
+import os
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from sandgym.errors import ProviderError
+from sandgym.providers.local.holder import Holder, bare_environment
+from sandgym.providers.processes import spawn
+
+
+def why_no_public_network() -> str | None:
+    if not shutil.which("slirp4netns"):
+        return "install the slirp4netns package"
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return "let this user open /dev/net/tun (sudo chmod 666 /dev/net/tun)"
+    return None
+
+
+@asynccontextmanager
+async def public_network(holder: Holder) -> AsyncIterator[None]:
+    # It exits when its stdin closes, so it too dies with us.
+    argv = [
+        "slirp4netns",
+        "--configure",
+        "--mtu=65520",
+        "--disable-host-loopback",
+        "--enable-sandbox",
+        "--enable-seccomp",
+    ]
+    argv += ["--exit-fd=0", "--ready-fd=8", "--netns-type=path"]
+    if not holder.host.is_root:
+        argv.append(f"--userns-path=/proc/{holder.pid}/ns/user")
+    shell = ["/bin/sh", "-c", 'exec "$0" "$@" 8>&1 >/dev/null']
+    async with spawn([*shell, *argv, f"/proc/{holder.pid}/ns/net", "tap0"], env=bare_environment()) as process:
+        assert process.stdout and process.stderr
+        if not await process.stdout.read(1):
+            complaint = (await process.stderr.read()).decode(errors="replace")
+            raise ProviderError(f"slirp4netns did not start: {' '.join(complaint.split())}")
+        yield

@@ -1,0 +1,80 @@
+"""The shells inside one holder: the agent's, and beside it a grader's."""
+
+import os
+import shlex
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from sandgym.errors import ProviderError, SandboxError
+from sandgym.providers.base import SandboxSpec, Shell
+from sandgym.providers.images.builders import Image
+from sandgym.providers.local import mounts
+from sandgym.providers.local.cgroups import Cgroup
+from sandgym.providers.local.holder import Holder, bare_environment
+from sandgym.providers.processes import spawn
+from sandgym.providers.shell import StreamShell, connect, supervisor_argv
+
+# Docker's, less raw sockets, devices and audit: enough to be root of the sandbox's files, and not to mount or trace.
+CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+# Python would otherwise run whatever the agent left in ~/.local.
+GRADER_ENV = {"PYTHONNOUSERSITE": "1"}
+
+
+@dataclass(frozen=True)
+class Room:
+    holder: Holder
+    cgroup: Cgroup
+    spec: SandboxSpec
+    image: Image
+
+    @property
+    def workdir(self) -> str:
+        return self.spec.workdir or self.image.workdir
+
+    def agent(self) -> AbstractAsyncContextManager[Shell]:
+        return self._shell(mounts.agent(self.holder.host, self.spec), {}, self.image.entrypoint)
+
+    @asynccontextmanager
+    async def grader(self) -> AsyncIterator[Shell]:
+        try:
+            view = mounts.grader(self.holder.host, self.spec, self.holder.root / "box")
+            async with self._shell(view, GRADER_ENV, ()) as shell:
+                yield shell
+        except OSError as error:  # the agent decides what is listed, and how long that makes the command line
+            raise await self._blame(f"could not show the sandbox's files to the grader: {error.strerror}") from error
+
+    @asynccontextmanager
+    async def _shell(
+        self, view: Sequence[str], env: Mapping[str, str], entrypoint: Sequence[str]
+    ) -> AsyncIterator[Shell]:
+        argv = [self.holder.host.bwrap, "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--clearenv", *view]
+        argv += ["--cap-drop", "ALL"]
+        for capability in CAPABILITIES.split():
+            argv += ["--cap-add", f"CAP_{capability}"]
+        for name, value in {**mounts.IMAGE_ENV, **self.image.env, **env, **self.spec.env}.items():
+            argv += ["--setenv", name, value]
+        argv += supervisor_argv(self.workdir, self.image.user, entrypoint)
+        joins = "".join(f"echo 0 >{shlex.quote(door)} && " for door in self.cgroup.doors)
+        argv = ["/bin/sh", "-c", f'{joins}exec "$@"', "sh", *self.holder.entry(), *self._rlimits(), *argv]
+        async with spawn(argv, env=bare_environment()) as process:
+            assert process.stdin and process.stdout and process.stderr
+            with suppress(OSError):  # it has died already, and will say why
+                for descriptor in (1, 2):  # the pipes are ours, and other users could not open /dev/stdout
+                    os.chmod(f"/proc/{process.pid}/fd/{descriptor}", 0o666)
+            async with connect((process.stdin, process.stdout, process.stderr), self._blame) as connection:
+                yield StreamShell(connection, self.workdir)
+
+    def _rlimits(self) -> list[str]:
+        host, limits = self.holder.host, ["prlimit", "--core=0"]
+        if "memory" not in host.cgroups:
+            limits.append(f"--data={self.spec.memory_mb * 2**20}")
+        if "pids" not in host.cgroups and host.counts_processes_apart:
+            limits.append(f"--nproc={self.spec.processes}")
+        return limits
+
+    async def _blame(self, what: str) -> Exception:
+        # The holder is out of the agent's reach and outside its limits: if it is gone, that was not the agent.
+        if not await self.holder.answers():
+            return ProviderError("the sandbox was killed from outside")
+        return SandboxError("out of memory" if self.cgroup.ran_out_of_memory() else what)

@@ -1,0 +1,61 @@
+"""The contract on every provider that runs images."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from boat_stand_in import KEY, StandIn
+from lab import IMAGES, OUTSIDE
+from nobody import pytest_as_nobody
+
+from sandgym import SandboxSpec
+from sandgym.contract import ProviderContract
+
+pytestmark = pytest.mark.docker
+DEBIAN = SandboxSpec(image="debian:12")
+
+
+class TestLocalImage(ProviderContract):
+    config, spec, outside = {"provider": "local", "images": IMAGES}, DEBIAN, OUTSIDE
+
+
+class TestLocalHostTools(ProviderContract):
+    config, outside = {"provider": "local"}, OUTSIDE
+
+
+class TestDocker(ProviderContract):
+    config, spec, outside = {"provider": "docker", "images": IMAGES}, DEBIAN, OUTSIDE
+
+
+class TestBoat(ProviderContract):
+    spec, outside = DEBIAN, OUTSIDE
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def boat(cls):
+        with StandIn(speed=5) as boat, pytest.MonkeyPatch.context() as patch:
+            patch.setenv("BOAT_API_KEY", KEY)
+            cls.config = {"provider": boat.options(), "images": IMAGES}
+            yield
+            assert boat.violations == [] and boat.vms == {}
+
+
+@pytest.mark.timeout(900)
+def test_local_images_work_for_an_ordinary_user(tmp_path):
+    """With what such a user has on a usual machine: a home, subordinate ids, and /dev/net/tun."""
+    home = Path(os.environ["SANDGYM_LAB"], f"nobody-{os.getpid()}")
+    (home / "run").mkdir(parents=True)
+    for folder in (home, home / "run"):
+        shutil.chown(folder, 65534, 65534)
+    (tmp_path / "ids").write_text("nobody:100000:65536\n")
+    setup = [["mount", "--bind", tmp_path / "ids", f"/etc/sub{kind}id"] for kind in "ug"]
+    setup += [
+        ["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/dev/net"],
+        ["mknod", "-m666", "/dev/net/tun", "c", 10, 200],
+    ]
+    env = [f"HOME={home}", f"XDG_RUNTIME_DIR={home}/run", "env", "-uXDG_CACHE_HOME", "-uCONTAINERS_STORAGE_CONF"]
+    here = Path(__file__)
+    tests = [f"{here}::TestLocalImage", f"{here.with_name('test_images.py')}::test_an_image_runs_as_it_says[local]"]
+    printed = pytest_as_nobody(tmp_path, ["-m", "docker", *tests], setup, env)
+    assert "several_users" not in printed and "outside" not in printed  # these were not skipped
