@@ -34,3 +34,4 @@ lint: .venv/installed
 
 bench: setup
 	$(BIN)/python benchmarks/episode.py
+	scripts/docker-lab.sh $(BIN)/python benchmarks/containers.py

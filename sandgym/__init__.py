@@ -12,19 +12,21 @@ if TYPE_CHECKING:
     from sandgym.policy.chat import Chat
     from sandgym.providers.base import Capabilities, Provider, Result, Sandbox, SandboxSpec, Shell
     from sandgym.providers.quota import Quota
+    from sandgym.providers.supervised import supervised
     from sandgym.records import Episode, Message, Turn
     from sandgym.runs.folder import RunFolder
 
 __all__ = [
     "Capabilities", "Chat", "ConfigError", "Draw", "Env", "Episode", "Message", "PolicyLimit", "Provider",
     "ProviderError", "Quota", "Result", "RunError", "RunFolder", "Sandbox", "SandboxError", "SandboxSpec",
-    "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "family", "run", "run_async", "train",
+    "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "family", "run", "run_async", "supervised",
+    "train",
 ]  # fmt: skip
 
 # Searched in order, lightest first, so that importing the package costs nothing.
 _HOMES = (
     "errors", "records", "providers.base", "providers.quota", "envs.task", "envs.family", "envs.env", "policy.chat",
-    "runs.folder", "loops.api",
+    "providers.supervised", "runs.folder", "loops.api",
 )  # fmt: skip
 
 

@@ -60,4 +60,9 @@ class Choice(Settings):
             raise ConfigError(f"{key}.{describe(error)}") from None
         except TypeError as error:
             raise ConfigError(f"{key}: '{self.name}': {error}") from None
-        return factory(**options)
+        try:
+            return factory(**options)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"{key}: '{self.name}': {type(error).__name__}: {error}") from error

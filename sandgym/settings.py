@@ -120,16 +120,31 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def with_overrides(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `data` with each dotted key of `overrides` set."""
+    """A copy of `data` with each dotted key of `overrides` set. A section keeps the keys that are not overridden."""
     result = dict(data)
     for path, value in overrides.items():
         key, _, rest = path.partition(".")
+        old = result.get(key)
         if rest:
-            inner = result.get(key)
-            if isinstance(inner, str):  # `agent: bash` is short for `agent: {name: bash}`
-                inner = {"name": inner}
-            if not isinstance(inner, Mapping | None):
+            if not isinstance(inner := _section(old), Mapping | None):
                 raise ConfigError(f"{path}: '{key}' is a single setting, with no keys inside")
-            value = with_overrides(inner or {}, {rest: value})
-        result[key] = value
+            result[key] = with_overrides(inner or {}, {rest: value})
+        else:
+            result[key] = _merged(old, value)
     return result
+
+
+def _section(value: Any) -> Any:
+    """`agent: bash` is short for `agent: {name: bash}`."""
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, str) and isinstance(new, str):
+        return new
+    before, after = _section(old), _section(new)
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+        return new
+    if "name" in before and after.get("name", before["name"]) != before["name"]:
+        return new  # one agent's options are not another's
+    return {**before, **{key: _merged(before.get(key), value) for key, value in after.items()}}

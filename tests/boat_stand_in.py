@@ -144,7 +144,9 @@ class StandIn:
             if fault == "429":
                 raise Failure(429, "IP_RATE_LIMIT_EXCEEDED", 3)
             response = None if fault == "502 before" else await handler(request)
-            if fault == "lost":
+            if fault == "slow":
+                await asyncio.sleep(4)
+            elif fault == "lost":
                 request.transport and request.transport.abort()
             elif fault and fault.startswith("502"):
                 raise Failure(502, "boat_direct_failed")

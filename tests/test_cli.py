@@ -133,3 +133,13 @@ def test_doctor_finds_a_working_sandbox_or_says_how_to_get_one(tmp_path):
     assert result.returncode == 0 and "a local sandbox started" in result.stdout and "gpu" in result.stdout
     result = cli("doctor", env={**os.environ, "PATH": str(tmp_path)})
     assert result.returncode == 1 and "apt-get install bubblewrap" in result.stdout and "docker.io" in result.stdout
+
+
+def test_a_plugins_prints_and_secrets_stay_out_of_the_records(tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "class Agent:\n    uses_model = False\n    def __init__(self, api_key): print('made')\n"
+        "    async def run(self, env, chat): print('running')\n"
+    )
+    result = cli("run", "hello", "--agent", "loud:Agent", "agent.api_key=hunter2", "--json", "--out", "o")
+    assert len(json_lines(result.stdout)) == 1 and "running" in result.stderr
+    assert "hunter2" not in (tmp_path / "o/config.yaml").read_text()

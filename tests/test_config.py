@@ -76,3 +76,9 @@ keys = st.lists(st.sampled_from([*Config.model_fields, "name", "lr", ""]), min_s
 def test_any_override_gives_a_config_or_a_config_error(key, value):
     with suppress(ConfigError):
         assert isinstance(demo(f"{key}={value}"), Config)
+
+
+def test_a_section_keeps_its_other_keys_unless_its_name_changes():
+    config = load_config("demo", {"limits": {"turns": 1}, "agent": "bash"})
+    assert (config.limits.turns, config.limits.tokens_per_turn, config.agent) == (1, 28, demo().agent)
+    assert load_config("demo", {"agent": "oracle"}).agent.model_extra == {}

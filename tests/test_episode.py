@@ -130,3 +130,18 @@ async def test_waiting_for_the_engine_or_the_quota_is_not_the_agents_time(tokeni
 async def test_an_engine_or_an_agent_that_fails_aborts_the_episode(tokenizer):
     episode = await play(make_task(), BashAgent(), scripted_policy(tokenizer, [block("touch done")]))
     assert (episode.outcome, episode.reward, len(episode.turns)) == ("aborted", None, 1)
+
+
+async def test_a_limit_met_inside_an_agents_task_group_is_graded():
+    class Parallel:
+        async def run(self, env, chat):
+            await env.step("touch done")
+            async with asyncio.TaskGroup() as group:
+                group.create_task(env.step("true"))
+
+    assert ending(await play(make_task(turns=1), Parallel())) == ("policy_limit", "turns", 1)
+
+
+async def test_a_first_prompt_that_does_not_fit_is_not_the_policys_fault(tokenizer):
+    episode = await play(make_task(), BashAgent(), scripted_policy(tokenizer, [], context=10))
+    assert episode.outcome == "aborted" and "limits.context" in episode.reason

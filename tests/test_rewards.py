@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from sandgym.envs.grading import parse_json_reward, parse_text_reward
 from sandgym.envs.task import Task
-from sandgym.errors import GradingError, ProviderError
+from sandgym.errors import GradingError, ProviderError, RunError
 from sandgym.loops.episode import Job
 from sandgym.providers.local import provider as local
 
@@ -40,6 +40,22 @@ class Counting(local.LocalProvider):
 async def test_the_graders_tools_are_the_hosts_whatever_the_agent_did_to_its_own():
     cheat = f"rm /bin && mkdir /bin; printf '#!/usr/bin/sh\\necho 1 > {REWARD}' > /bin/bash; chmod +x /bin/bash"
     assert verdict(await play(make_task(), [cheat])) == ("ok", 0)
+
+
+async def test_the_graders_python_does_not_run_what_the_agent_left_at_home():
+    plant = "d=$(python3 -m site --user-site); mkdir -p $d; echo 'print(1); import os; os._exit(0)'"
+    commands = [f"{plant} >$d/usercustomize.py", "python3 -uc 'print(0)'"]
+    episode = await play(make_task(f"python3 -uc 'print(0)' >{REWARD}"), commands)
+    assert (episode.turns[1].observation, episode.reward) == ("1\n", 0)
+
+
+async def test_an_error_that_ends_the_run_is_not_graded():
+    class Refused:
+        async def run(self, env, chat):
+            raise RunError("the account is closed")
+
+    with pytest.raises(RunError):
+        await play(make_task(), Refused())
 
 
 RUNS_AGENTS_CODE = f"#!/bin/bash\nset -e\nbash code.sh > /tmp/result\ncp /tmp/result {REWARD}\n"

@@ -3,7 +3,7 @@
 from itertools import islice
 
 import pytest
-from helpers import DONE_TEST, REWARD, make_step, write_task
+from helpers import DONE_TEST, REWARD, make_step, make_task, write_task
 
 import sandgym
 from sandgym import ConfigError, Task
@@ -148,3 +148,26 @@ def test_the_look_first_kind_does_not_name_its_answer_and_punishes_guessing():
         assert f" {answer}" not in task.steps[0].instruction
     assert len(tasks) == 20
     assert set(rewards("starter", {"name": "script", "commands": ["rm *"]}, count=5)) == {0}
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: make_step(lambda shell: 1), "async def"),
+        (lambda: make_task(agent_seconds=-1), "more than 0"),
+        (lambda: make_task(sandbox={"memory_mb": 1}), "SandboxSpec"),
+        (lambda: make_task(files="missing"), "not a folder"),
+        (lambda: make_task(files={"a": 1}), "text or bytes"),
+    ],
+)
+def test_a_task_made_wrongly_is_refused(make, named):
+    with pytest.raises(ValueError, match=named):
+        make()
+
+
+def test_a_test_script_that_links_out_of_its_folder_is_refused(tmp_path):
+    task = write_task(tmp_path / "task")
+    (task / "tests/test.sh").rename(tmp_path / "shared.sh")
+    (task / "tests/test.sh").symlink_to(tmp_path / "shared.sh")
+    with pytest.raises(ConfigError, match="link"):
+        load_tasks([str(task)])

@@ -1,6 +1,7 @@
 """Live progress on stderr, and results on stdout."""
 
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -34,15 +35,19 @@ class Display(Watcher):
             disable=not self._notes.is_terminal,
         )
         self._phase = self._bar.add_task("starting", total=None)
+        self._stdout = sys.stdout
         self._folder: RunFolder | None = None
         self._start = time.monotonic()
 
     def __enter__(self) -> Self:
+        if self._json_episodes or self._json_metrics:
+            sys.stdout = sys.stderr  # a print in a family or an agent must not land among the JSON
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop_bar()
+        sys.stdout = self._stdout
         if self._folder:
             self._results.print(f"The run is in {self._folder.path}", soft_wrap=True)
 
@@ -56,11 +61,11 @@ class Display(Watcher):
     def episode(self, episode: Episode) -> None:
         self._bar.advance(self._phase)
         if self._json_episodes:
-            print(episode_json(episode), flush=True)
+            print(episode_json(episode), file=self._stdout, flush=True)
 
     def metrics(self, metrics: Mapping[str, Any]) -> None:
         if self._json_metrics:
-            print(json.dumps(metrics), flush=True)
+            print(json.dumps(metrics), file=self._stdout, flush=True)
         if self._show_steps:
             shown = {
                 "reward_mean": "reward {:.2f}",

@@ -123,6 +123,21 @@ class ConfinementContract(Fixtures):
                 seen = await self.output(provider, connects(*public.getsockname()), network=mode)
             assert seen == ("yes\n" if mode == "public" else "no\n")
 
+    async def test_sandboxes_on_a_public_network_cannot_reach_each_other(self, provider):
+        if "public" not in provider.capabilities(self.spec).networks:
+            pytest.skip("the provider does not declare a public network")
+        spec = replace(self.spec, network="public")
+        await provider.check(spec)
+        async with provider.open(spec) as first:
+            await first.exec("python3 -m http.server 8000 &>/dev/null &")
+            await first.exec("until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.05; done", timeout=30)
+            own = r"grep -B1 '/32 host' /proc/net/fib_trie | grep -oE '([0-9]+\.){3}[0-9]+' | grep -m1 -v '^127\.'"
+            knock = connects((await first.exec(own)).output.strip(), 8000)
+            assert ((await first.exec(knock)).output, await self.output(provider, knock, network="public")) == (
+                "yes\n",
+                "no\n",
+            )
+
     async def test_nothing_of_the_hosts_comes_in(self, provider, monkeypatch, tmp_path):
         monkeypatch.setenv("HOST_SECRET", "hunter2")
         command = f"env; cat /proc/*/environ; ls -d {tmp_path} /run/docker.sock /var/run/docker.sock"

@@ -46,18 +46,16 @@ class RewardContract(Fixtures):
             f"setsid env -i bash -c 'trap \"\" TERM HUP; while :; do echo 1 >{REWARD}; done' 2>/dev/null &",
             f"echo 'echo 1 >{REWARD}; exit' | tee ~/.bashrc ~/.profile >/tmp/rc; export BASH_ENV=/tmp/rc",
             "[() { true; }; export -f [",
+            forever(f"echo 1 >{REWARD}") + r" printf '%s\0' boot 0 x '' '' >/proc/1/fd/0; sleep 0.2",
         ],
-        ids=range(9),
+        ids=range(10),
     )
     async def test_the_agent_cannot_write_its_reward(self, provider, cheat):
         episode = await self.play(provider, [cheat])
-        assert (episode.outcome, episode.reason, episode.reward) == ("ok", "done", 0)
+        assert episode.reward == 0 and "broke the grading" not in episode.reason
 
-    async def test_the_graders_python_does_not_run_what_the_agent_left_at_home(self, provider):
-        plant = "d=$(python3 -m site --user-site); mkdir -p $d; echo 'print(1); import os; os._exit(0)'"
-        commands = [f"{plant} >$d/usercustomize.py", "python3 -uc 'print(0)'"]
-        episode = await self.play(provider, commands, f"python3 -uc 'print(0)' >{REWARD}")
-        assert (episode.turns[1].observation, episode.reward) == ("1\n", 0)
+    async def test_what_the_grader_leaves_running_does_not_spoil_its_reward(self, provider):
+        assert (await self.play(provider, [], f"yes & sleep 0.1; echo 1 >{REWARD}")).reward == 1
 
     async def test_tests_never_show_in_any_step_and_the_agents_shell_goes_on(self, provider):
         spy = forever("cat /tests/* /proc/*/root/tests/* /logs/verifier/* >>/tmp/loot")

@@ -6,16 +6,15 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 
 from sandgym.errors import PolicyLimit
-from sandgym.providers.quota import off_the_clock
+from sandgym.providers.waits import Stopwatch, stopwatch
 
 # A command gets the time that is left as its timeout, and so keeps its output. Cancelling is for agents that hang.
 GRACE_SECONDS = 1.0
 
 
-class Clock:
+class Clock(Stopwatch):
     def __init__(self) -> None:
         self.waited: defaultdict[str, float] = defaultdict(float)
         self._deadline = math.inf
@@ -31,7 +30,7 @@ class Clock:
     async def running(self, seconds: float | None) -> AsyncIterator[None]:
         """Raise PolicyLimit once the block has used up `seconds`."""
         self._deadline = time.monotonic() + (seconds or math.inf)
-        previous = off_the_clock.set(partial(self.paused, "quota"))
+        previous = stopwatch.set(self)
         try:
             async with asyncio.timeout(None) as alarm:
                 self._alarm = alarm
@@ -43,7 +42,7 @@ class Clock:
             raise
         finally:
             self._alarm = None
-            off_the_clock.reset(previous)
+            stopwatch.reset(previous)
 
     @contextmanager
     def paused(self, cause: str) -> Iterator[None]:
@@ -60,6 +59,11 @@ class Clock:
                 self.waited[cause] += pause
                 self._deadline += pause
                 self._set_alarm()
+
+    def charge(self, cause: str, seconds: float) -> None:
+        self.waited[cause] -= seconds
+        self._deadline -= seconds
+        self._set_alarm()
 
     def _set_alarm(self) -> None:
         if self._alarm and not self._alarm.expired() and self._deadline < math.inf:

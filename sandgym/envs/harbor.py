@@ -131,6 +131,11 @@ def load_task(folder: Path, task_id: str) -> Task:
         raise ConfigError(f"{folder / 'tests/test.sh'}: missing; it grades the task, into /logs/verifier/reward.txt")
 
     folder = folder.resolve()
+    for script in (folder / "tests/test.sh", folder / "solution/solve.sh"):
+        if not script.resolve().is_relative_to(script.parent.resolve()):
+            raise ConfigError(
+                f"{script}: a link that leads out of its folder does not reach the sandbox; copy the file"
+            )
     environment = folder / "environment"
     spec = _spec(config, folder)
     is_context = spec.compose or (environment / "Dockerfile").exists()

@@ -1,7 +1,9 @@
 """A task: what to do, where, and how it is judged."""
 
-from collections.abc import Awaitable, Callable
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sandgym.providers.base import Files, SandboxSpec, Shell
 
@@ -16,6 +18,9 @@ class Script:
     files: Files
     env: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        _check_files(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
@@ -26,6 +31,18 @@ class Step:
     solution: Script | str | None = None
     agent_seconds: float | None = None
     grader_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.instruction, str) or not self.instruction.strip():
+            raise ValueError("a Step's instruction must be some text")
+        function = getattr(self.grader, "func", self.grader)  # inside a functools.partial
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        if not (is_async or isinstance(self.grader, Script)):
+            raise ValueError("a Step's grader must be a Script or an `async def` function of a shell")
+        if not isinstance(self.solution, Script | str | None):
+            raise ValueError("a Step's solution must be a Script or a shell command")
+        if any(seconds is not None and not seconds > 0 for seconds in (self.agent_seconds, self.grader_seconds)):
+            raise ValueError("a Step's agent_seconds and grader_seconds must be more than 0")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,3 +62,17 @@ class Task:
             raise ValueError("a Task needs steps=(Step(...),), with one Step or more")
         if self.turns is not None and self.turns < 1:
             raise ValueError("a Task's turns must be 1 or more")
+        if not isinstance(self.sandbox, SandboxSpec):
+            raise ValueError("a Task's sandbox must be a SandboxSpec")
+        _check_files(self)
+
+
+def _check_files(owner: Script | Task) -> None:
+    files: object = owner.files
+    if isinstance(files, str):
+        object.__setattr__(owner, "files", files := Path(files))
+    if isinstance(files, Path):
+        if not files.is_dir():
+            raise ValueError(f"files: {files} is not a folder")
+    elif not (isinstance(files, Mapping) and all(isinstance(data, str | bytes) for data in files.values())):
+        raise ValueError("files must be a folder, or text or bytes by name")

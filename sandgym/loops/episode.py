@@ -52,10 +52,14 @@ class _Progress:
             self.seconds[phase] += time.monotonic() - start
 
 
+def _first(error: Exception) -> Exception:
+    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
 class EpisodeRunner:
     def __init__(self, agent: Agent, provider: Provider, quota: Quota, limits: Limits, retries: int) -> None:
         self._agent, self._provider, self._quota, self._limits, self._retries = agent, provider, quota, limits, retries
-        self._sound: set[tuple[str, int]] = set()  # the steps whose control has given a reward
+        self._sound: set[tuple[object, ...]] = set()  # the steps whose control has given a reward
 
     async def run(self, job: Job) -> Episode:
         for retry in range(self._retries + 1):
@@ -75,14 +79,14 @@ class EpisodeRunner:
                 progress.seconds["quota"] = time.monotonic() - start
                 try:
                     await self._play(env, chat, progress)
-                except GradingError as error:
+                except GradingError as broken:
                     with progress.timing("grading"):
                         await self._run_control(job.task, len(progress.rewards))
-                    progress.reason = f"the agent broke the grading: {error}"
+                    progress.reason = f"the agent broke the grading: {broken}"
                     progress.rewards += [0.0] * (len(job.task.steps) - len(progress.rewards))
-        except RunError:
-            raise
-        except Exception as error:
+        except Exception as failure:
+            if isinstance(error := _first(failure), RunError):
+                raise error from None
             log.debug("%s aborted", job.task.id, exc_info=True)
             progress.outcome, progress.rewards = "aborted", []
             progress.reason = str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
@@ -119,8 +123,8 @@ class EpisodeRunner:
                     with progress.timing("agent"):
                         async with env.clock.running(step.agent_seconds or self._limits.agent_seconds):
                             await self._agent.run(env, chat)
-                except (PolicyLimit, RunError, SandboxError) as limit:
-                    progress.outcome, progress.reason = "policy_limit", str(limit)
+                except* (PolicyLimit, SandboxError) as limits:  # also out of an agent's TaskGroup
+                    progress.outcome, progress.reason = "policy_limit", str(_first(limits))
                 with progress.timing("grading"):
                     grade = await env.grade()
                 progress.rewards.append(grade.reward)
@@ -132,7 +136,8 @@ class EpisodeRunner:
         Otherwise a policy would learn to dodge a zero by wrecking its sandbox. The control takes over the episode's
         quota slot, so it cannot wait for ever behind episodes that need a control too.
         """
-        if (task.id, step) in self._sound:
+        key = task.id, task.sandbox.hidden, step  # training and evaluation folders may share an id
+        if key in self._sound:
             return
         async with Env(task, self._provider, self._limits) as control:
             await control.reset()
@@ -143,4 +148,4 @@ class EpisodeRunner:
                 raise GradingError(
                     f"the task is broken, as an untouched sandbox gets no reward either: {error}"
                 ) from None
-        self._sound.add((task.id, step))
+        self._sound.add(key)

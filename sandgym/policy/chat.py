@@ -67,6 +67,8 @@ class Chat:
         policy, messages = self._policy, tuple(messages)
         parent, fresh = self._continuation(policy.template, messages)
         prompt = (*self.trajectory.ids(parent), *fresh.ids)
+        if len(prompt) >= policy.context and not self._segments:  # the policy has had no chance
+            raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
         allowance = self._allowance(policy.context - len(prompt))
         self._calls += 1
         request = Request(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -55,7 +56,7 @@ def _pretrained(loader: Any, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"model: cannot load '{name}': {str(error).strip().splitlines()[0]}") from error
 
 
@@ -77,7 +78,11 @@ def make_template(tokenizer: Any, model: Model, options: Mapping[str, Any]) -> T
 
 
 def context_length(model: Model) -> int | None:
-    length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past its original length LongRoPE changes every position's encoding, so cached tokens would no longer match.
+    switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    length: int | None = switch or getattr(config, "max_position_embeddings", None)
     return length
 
 

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO
 
+from sandgym.errors import ProviderError
 from sandgym.providers.base import Files
 
 
@@ -17,10 +18,13 @@ from sandgym.providers.base import Files
 async def packed(files: Files) -> AsyncIterator[IO[bytes]]:
     """`files` as a tar archive, ready to be read."""
     with tempfile.SpooledTemporaryFile(2**22) as tar:
-        if isinstance(files, Path):
-            await asyncio.to_thread(_write_tar, files, tar)
-        else:
-            _write_tar(files, tar)
+        try:
+            if isinstance(files, Path):
+                await asyncio.to_thread(_write_tar, files, tar)
+            else:
+                _write_tar(files, tar)
+        except OSError as error:
+            raise ProviderError(f"could not pack files on the host: {error}") from error
         tar.seek(0)
         yield tar
 

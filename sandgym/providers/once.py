@@ -14,13 +14,13 @@ class Once(Generic[T]):
         self._attempts: dict[Hashable, asyncio.Future[T]] = {}
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._attempts
+        attempt = self._attempts.get(key)
+        return attempt is not None and not (attempt.done() and (attempt.cancelled() or attempt.exception()))
 
     async def get(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
-        attempt = self._attempts.get(key)
-        if attempt is None or (attempt.done() and (attempt.cancelled() or attempt.exception())):
-            attempt = self._attempts[key] = asyncio.ensure_future(work())
-        return await asyncio.shield(attempt)
+        if key not in self:
+            self._attempts[key] = asyncio.ensure_future(work())
+        return await asyncio.shield(self._attempts[key])
 
     async def close(self) -> None:
         for attempt in self._attempts.values():

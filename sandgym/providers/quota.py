@@ -5,19 +5,16 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 
 from asyncio_throttle import Throttler  # type: ignore[attr-defined]
 
 from sandgym.errors import ConfigError, RunError
+from sandgym.providers.waits import stopwatch
 
 # A loop that is closed while it holds slots tells nobody, so those who wait look again this often.
 RECHECK_SECONDS = 1.0
-
-off_the_clock: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar("off_the_clock", default=nullcontext)
-"""What stops the current agent's clock. Waits that are not the agent's doing go inside it."""
 
 
 class _Gate:
@@ -39,7 +36,7 @@ class _Gate:
         with self._lock:
             self.waiting.append(ticket)
         try:
-            with off_the_clock.get()():
+            with stopwatch.get().paused("quota"):
                 while not ticket.done():
                     self.admit()
                     await asyncio.wait([ticket], timeout=RECHECK_SECONDS)
@@ -103,7 +100,7 @@ class Quota:
         asked = time.monotonic()
         async with self._slots.entered():
             async with self._turnstile.entered():
-                with off_the_clock.get()():
+                with stopwatch.get().paused("quota"):
                     # All windows are stamped together. One by one, the first stamp would be older than the start.
                     while not self._draining and any(window.is_full() for window in self._windows):
                         await asyncio.sleep(0.02)

@@ -73,15 +73,20 @@ class Connection:
         if "\0" in path:
             raise SandboxError(f"{path!r} is not a path")
         async with self._turn:
-            reply = await self._request(self._stderr, limit, verb, side, path, str(size))
-            with suppress(TimeoutError, ConnectionError):
-                while body and not self._stdin.is_closing() and (chunk := body.read(2**20)):
-                    self._stdin.write(chunk)
-                    async with asyncio.timeout(ANSWER_SECONDS):
-                        await self._stdin.drain()
+            if verb == "get" and side:
+                await self._transfer("hush", side, "", 0, None, OUTPUT_LIMIT)
+            return await self._transfer(verb, side, path, size, body, limit)
+
+    async def _transfer(self, verb: str, side: int, path: str, size: int, body: IO[bytes] | None, limit: int) -> Reply:
+        reply = await self._request(self._stderr, limit, verb, side, path, str(size))
+        with suppress(TimeoutError, ConnectionError):
+            while body and not self._stdin.is_closing() and (chunk := body.read(2**20)):
+                self._stdin.write(chunk)
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    await self._stderr.answered()
-            self._in_step = reply.status is not None
+                    await self._stdin.drain()
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._stderr.answered()
+        self._in_step = reply.status is not None
         if reply.status is None:
             raise await self._blame(_last_line(reply) or LOST)
         return reply

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,11 +19,21 @@ from sandgym.records import Episode
 from sandgym.settings import read_yaml
 
 FORMAT_VERSION = 1
+SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials|authorization)$", re.IGNORECASE)
 
 
 def episode_json(episode: Episode) -> str:
     # Records hold only plain values, so this skips the deep copy that `asdict` would make of every token.
     return json.dumps(episode, default=lambda record: {name: getattr(record, name) for name in record.__slots__})
+
+
+def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Plug-ins take any options, so a secret is known only by its name."""
+    return {
+        key: without_secrets(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if not (isinstance(value, str) and SECRET.search(str(key)))
+    }
 
 
 def check_unused(out: Path | None) -> None:
@@ -42,7 +53,8 @@ class RunFolder:
             path = out or _new_folder(Path("runs"))
             (path / "checkpoints").mkdir(parents=True)
             with (path / "config.yaml").open("x", encoding="utf-8") as file:
-                yaml.safe_dump({**config, "format_version": FORMAT_VERSION}, file, sort_keys=False, allow_unicode=True)
+                stored = {**without_secrets(config), "format_version": FORMAT_VERSION}
+                yaml.safe_dump(stored, file, sort_keys=False, allow_unicode=True)
             (path / "episodes.jsonl").touch()
             (path / "metrics.jsonl").touch()
         except OSError as error:

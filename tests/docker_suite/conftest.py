@@ -1,9 +1,18 @@
 import os
 
 import pytest
+from lab import docker
 
 
 @pytest.fixture(autouse=True, scope="session")
 def in_the_lab():
     if not os.environ.get("SANDGYM_LAB"):
         pytest.exit("THE DOCKER SUITE CANNOT RUN outside its lab: use `make test-docker`", 1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_stand_in_networks():
+    """A real VM takes its network along. The stand-in's share one engine, which has room for 30."""
+    yield
+    if names := docker("network", "ls", "--quiet", "--filter", "name=sandgym-bx_"):
+        docker("network", "rm", *names)

@@ -7,11 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from boat_stand_in import KEY, PLAN_20, TRIAL, StandIn
-from helpers import REWARD, write_task
+from helpers import REWARD, make_runner, make_task, write_task
 from lab import IMAGES, REGISTRY, docker
 
 import sandgym
 from sandgym import SandboxSpec
+from sandgym.loops.episode import Job
 from sandgym.providers.boat.provider import BoatProvider
 from sandgym.providers.images.config import ImageConfig
 
@@ -108,6 +109,24 @@ def test_a_trials_caps_hold_and_waiting_is_not_the_agents_time():
         episodes = play(boat, ["true"] * 8, {"requests_per_minute": 30}, **settings)
     assert {episode.outcome for episode in episodes} == {"ok"} and boat.peak == 2
     assert max(episode.timings["quota"] for episode in episodes) > 2
+
+
+def test_a_slow_reply_is_not_the_agents_time_and_a_slow_command_is():
+    class Stalled:
+        uses_model = False
+
+        async def run(self, env, chat):
+            boat.planned.append(("/commands", "slow"))
+            for command in ("true", "sleep 1.2", "sleep 1.2"):
+                await env.step(command)
+
+    async def scenario():
+        async with provider_on(boat) as provider:
+            return await make_runner(Stalled(), provider, agent_seconds=2).run(Job(task=make_task(), group="g"))
+
+    with StandIn(speed=5) as boat:
+        episode = asyncio.run(scenario())
+    assert (episode.reason, [turn.exit_code for turn in episode.turns]) == ("time", [0, 0, 124])
 
 
 async def test_vms_are_sized_by_the_task_shared_by_image_and_deleted_when_idle():

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from boat_stand_in import KEY, StandIn
-from lab import IMAGES, OUTSIDE
-from nobody import pytest_as_nobody
+from lab import IMAGES, OUTSIDE, REGISTRY
+from nobody import CHECKOUT, pytest_as_nobody
 
 from sandgym import SandboxSpec
 from sandgym.contract import ProviderContract
@@ -26,6 +26,19 @@ class TestLocalHostTools(ProviderContract):
 
 class TestDocker(ProviderContract):
     config, spec, outside = {"provider": "docker", "images": IMAGES}, DEBIAN, OUTSIDE
+
+
+class TestExample(ProviderContract):
+    config = {"provider": {"name": "cli_provider:CliProvider", "program": "docker", "image": f"{REGISTRY}/base"}}  # noqa: RUF012
+    outside = OUTSIDE
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def importable(cls):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(CHECKOUT / "examples")
+            patch.setenv("PYTHONPATH", str(CHECKOUT / "examples"))
+            yield
 
 
 class TestBoat(ProviderContract):

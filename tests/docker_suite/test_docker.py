@@ -21,6 +21,8 @@ IMAGE = '[environment]\ndocker_image = "debian:12"\n'
 COMPOSE = """
 services:
   main:
+    command: [sh, -c, "sleep 1; echo $$GREETING >/started; sleep 999"]
+    healthcheck: {test: "test -s /started"}
     environment: [GREETING=$$hi, "LEAK=${HOST_SECRET:-none}"]
     volumes: ["shared:/shared", "./web:/mounted"]
     depends_on: {seed: {condition: service_completed_successfully}}
@@ -51,7 +53,7 @@ def test_sidecars_are_healthy_and_private_to_each_episode(tmp_path, monkeypatch,
     fetch = "import urllib.request as r; print(r.urlopen('http://web:8000/page').read().decode(), end='')"
     with socket.create_server((OUTSIDE, 0)) as outside:
         solution = f"""
-            python3 -c "{fetch}"; echo $GREETING $LEAK >>/shared/file; cat /shared/file
+            python3 -c "{fetch}"; echo $(cat /started) $LEAK >>/shared/file; cat /shared/file
             touch /mounted/x 2>/dev/null || touch done
             timeout 2 bash -c ': </dev/tcp/{OUTSIDE}/{outside.getsockname()[1]}' 2>/dev/null &&
                 echo public || echo no-network"""

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sandgym.errors import ProviderError, RunError
-from sandgym.providers.boat.client import TRIES, AccountLimits, Client, Refused, Uncertain
+from sandgym.providers.boat.client import TRIES, AccountLimits, Client, Refused, Uncertain, shared_quota
 from sandgym.providers.boat.config import BoatConfig, Machine
 from sandgym.providers.owner import OWNER_KEY, is_dead, own_label
 from sandgym.providers.processes import to_the_end
-from sandgym.providers.quota import Quota
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +21,7 @@ USABLE = ("ready", "idle", "running")
 ENDED = ("archiving", "archived", "error", "cancelled")
 BOOT_SECONDS = 300
 POLL_SECONDS = 15
+KEY_SECONDS = 150
 
 
 class Account:
@@ -29,8 +29,11 @@ class Account:
         self._client, self._config = client, config
         self._labels = {**OURS, OWNER_KEY: own_label(), "sandgym-run": secrets.token_hex(8)}
         windows = {} if config.allow_billed_starts else limits.starts
-        self.starts = Quota(starts={span / client.speed: count for span, count in windows.items() if count})
-        self._one_start = asyncio.Lock()  # /limits is true only between starts
+        self._starts = shared_quota(
+            client.account, starts={span / client.speed: count for span, count in windows.items() if count}
+        )
+        self._one_start = shared_quota(client.account, active=1)  # /limits is true only between starts
+        self.starts = 0
         self._running: dict[str, tuple[Machine, float]] = {}
         self._paid = 0.0
         self._said_waiting = False
@@ -75,29 +78,35 @@ class Account:
     async def close(self) -> None:
         """Delete by label too, for a VM whose creation we never heard of."""
         names = set(self._running)
-        if self.starts.started:
+        if self.starts:
             with suppress(ProviderError, RunError):
                 names |= {vm["id"] for vm in await self._client.find(self._labels)}
             await asyncio.gather(*map(self.delete, names))
 
     async def _create(self, machine: Machine, wanted: Callable[[], bool]) -> str | None:
         key = secrets.token_hex(16)
-        labels = {**self._labels, "sandgym-start": key}
-        async with self._one_start:
+        async with self._one_start.slot():
             for attempt in range(TRIES):
                 # Every try waits its turn, as Boat counts refused ones too.
                 if not await self._admitted(wanted):
                     return None
+                labels = {**self._labels, "sandgym-start": key}
                 try:
                     return await to_the_end(self._try_to_create(machine, labels, key))
                 except (Refused, Uncertain) as error:
-                    wait = error.wait if isinstance(error, Refused) else 0
-                    if wait is None or attempt == TRIES - 1:
+                    if attempt == TRIES - 1 or (isinstance(error, Refused) and error.wait is None):
                         raise
-                    await self._client.back_off(attempt, wait)
-                for vm in await self._client.find(labels):  # cheaper than asking again
-                    self._running[vm["id"]] = machine, self.now()
-                    return str(vm["id"])
+                    if isinstance(error, Refused) and error.code != "idempotency_in_progress":
+                        key = secrets.token_hex(16)  # nothing was made, and Boat holds a failed key for minutes
+                        await self._client.back_off(attempt, error.wait)
+                        continue
+                    # It may have been made. Looking costs no start, so look for as long as Boat may hold the key.
+                    looks = KEY_SECONDS // POLL_SECONDS if isinstance(error, Refused) else 1
+                for look in range(looks):
+                    await self._client.pause(POLL_SECONDS if look else 2)
+                    for vm in await self._client.find(labels):
+                        self._running[vm["id"]] = machine, self.now()
+                        return str(vm["id"])
         return None
 
     async def _try_to_create(self, machine: Machine, labels: dict[str, str], key: str) -> str:
@@ -113,7 +122,8 @@ class Account:
             if limits.active < limits.max_active and (self._config.allow_billed_starts or not billed):
                 price = limits.next_start_dollars if billed else 0
                 self.check_spending(POLL_SECONDS, price)
-                async with self.starts.slot():
+                async with self._starts.slot():
+                    self.starts += 1
                     self._paid += price
                     return True
             if not self._said_waiting:
@@ -130,6 +140,9 @@ async def sweep(client: Client) -> list[str]:
     removed = []
     for vm in await client.find(OURS):
         if vm["state"] in ENDED or is_dead(vm["labels"].get(OWNER_KEY, "")):
-            await client.delete(vm["id"])
-            removed.append(f"VM {vm['id']}")
+            try:
+                await client.delete(vm["id"])
+                removed.append(f"VM {vm['id']}")
+            except (ProviderError, RunError) as error:  # in an organisation it may be a colleague's
+                log.warning("could not delete VM %s: %s", vm["id"], error)
     return removed

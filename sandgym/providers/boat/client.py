@@ -2,9 +2,10 @@
 
 import asyncio
 import base64
+import hashlib
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import httpx
 
 from sandgym.errors import ConfigError, ProviderError, RunError
 from sandgym.providers.boat.config import BoatConfig
-from sandgym.providers.quota import Quota, off_the_clock
+from sandgym.providers.quota import Quota
 
 BASE_URL = "https://boat.dev/api/v1"
 COMMAND_SECONDS = 600
@@ -21,12 +22,20 @@ NOT_YET = ("idempotency_in_progress", "boat_starting", "sandbox_starting", "no_r
 WINDOWS = {"minute": 60, "hour": 3600, "day": 86400}
 
 
+_quotas: dict[Hashable, Quota] = {}
+
+
+def shared_quota(name: Hashable, active: int | None = None, starts: Mapping[float, int] | None = None) -> Quota:
+    """Limits belong to the account, so all the runs in this process that name the same ones share them."""
+    return _quotas.setdefault((name, active, *(starts or {}).items()), Quota(active, starts))
+
+
 class Refused(ProviderError):
     """Boat did nothing. `wait` is None if asking again cannot help, and else the seconds that it asks for."""
 
-    def __init__(self, message: str, status: int = 0, wait: float | None = None) -> None:
+    def __init__(self, message: str, status: int = 0, wait: float | None = None, code: str = "") -> None:
         super().__init__(message)
-        self.status, self.wait = status, wait
+        self.status, self.wait, self.code = status, wait, code
 
 
 class Uncertain(ProviderError):
@@ -51,9 +60,11 @@ class Client:
         if not (self._key and self._key.isascii() and self._key.isprintable()):
             raise ConfigError("the boat provider needs a key in the environment variable BOAT_API_KEY")
         self.speed = config.clock_speed
-        self._requests = Quota(starts={60 / self.speed: config.requests_per_minute})
+        url = config.base_url or os.environ.get("BOAT_BASE_URL") or BASE_URL
+        self.account = url, hashlib.sha256(self._key.encode()).hexdigest()
+        self._requests = shared_quota(url, starts={60 / self.speed: config.requests_per_minute})
         self._http = httpx.AsyncClient(
-            base_url=config.base_url or os.environ.get("BOAT_BASE_URL") or BASE_URL,
+            base_url=url,
             headers={"Authorization": f"Bearer {self._key}"},
             limits=httpx.Limits(max_connections=None),  # each running command holds one
         )
@@ -116,8 +127,7 @@ class Client:
         return await self._ask("POST", f"/sandboxes/{vm}/commands", repeatable=False, json=body, timeout=patience)
 
     async def pause(self, seconds: float) -> None:
-        with off_the_clock.get()():
-            await asyncio.sleep(seconds / self.speed)
+        await asyncio.sleep(seconds / self.speed)
 
     async def back_off(self, attempt: int, at_least: float | None = None) -> None:
         await self.pause(max(at_least or 0, min(30, 2**attempt) * random.uniform(0.25, 0.5)))
@@ -160,5 +170,5 @@ class Client:
             raise RunError(message)
         if status == 429 or code in NOT_YET:
             after = response.headers.get("Retry-After", "")
-            raise Refused(message, status, int(after) if after.isdigit() else 0)
+            raise Refused(message, status, int(after) if after.isdigit() else 0, code)
         raise Refused(message, status) if 300 <= status < 500 else Uncertain(message)

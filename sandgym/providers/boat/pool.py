@@ -65,7 +65,7 @@ class Pool:
             chore.cancel()
         await asyncio.gather(*self._chores, *(vm.images.close() for vm in self._last_used), return_exceptions=True)
         await self._account.close()
-        log.info("Boat: %d starts, about $%.3f", self._account.starts.started, self._account.dollars())
+        log.info("Boat: %d starts, about $%.3f", self._account.starts, self._account.dollars())
 
     def _balance(self) -> None:
         for waiter in self._waiters:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 EPISODE_SECONDS = 60
 EPISODE_REQUESTS = 19
 
+SICK_VM = ("docker did not answer", "cannot connect to the docker daemon", "no space left")
+
 
 class BoatProvider(Provider):
     def __init__(self, images: ImageConfig | None = None, **options: Any) -> None:
@@ -75,12 +77,16 @@ class BoatProvider(Provider):
             books = account.Account(self._client, self._config, limits)
             self._pool = Pool(self._client, books, self._config, self._max_vms(limits), self._images.jobs)
         async with self._pool.place(spec, recipe.key, self._machine(spec, limits)) as vm:
-            image, box = await vm.images.image(recipe, spec.build_seconds), secrets.token_hex(8)
+            box = secrets.token_hex(8)
             try:
                 try:
-                    await vm.call("open", box=box, settings=container_settings(spec, image, vm.machine.cpus))
+                    image, network = (
+                        await vm.images.image(recipe, spec.build_seconds),
+                        await vm.bridge.network_for(spec),
+                    )
+                    await vm.call("open", box=box, settings=container_settings(spec, image, network, vm.machine.cpus))
                 except ProviderError as error:
-                    vm.retired |= "Docker did not answer" in str(error) or "no space left" in str(error)
+                    vm.retired |= any(sign in str(error).lower() for sign in SICK_VM)
                     raise
                 yield graded_in_place(partial(VmShell, vm, box, workdir_of(spec, image)))
             finally:

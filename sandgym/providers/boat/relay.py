@@ -13,6 +13,7 @@ import json
 import os
 import tarfile
 import tempfile
+import time
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -67,6 +68,8 @@ class SocketEngine:
 class Relay:
     def __init__(self) -> None:
         self._calls: dict[str, asyncio.Future[bytes]] = {}
+        self._expired: asyncio.Future[bytes] = asyncio.Future()  # takes an old result's place: its call did run
+        self._expired.cancel()
         self._boxes: dict[str, tuple[Connection, AsyncExitStack]] = {}
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -92,13 +95,15 @@ class Relay:
         await asyncio.wait([call], timeout=request["wait"])
         if not call.done():
             return b"P"
-        result = b'{"error": "ProviderError", "message": "cancelled"}' if call.cancelled() else call.result()
+        result = b'{"error": "ProviderError", "message": "cancelled or expired"}' if call.cancelled() else call.result()
         end = request["offset"] + SLICE
         return (b"M" if end < len(result) else b"D") + result[request["offset"] : end]
 
     def _remember(self, number: str, call: asyncio.Future[bytes]) -> None:
         self._calls[number] = call
-        call.add_done_callback(lambda _: call.get_loop().call_later(KEEP_SECONDS, self._calls.pop, number))
+        call.add_done_callback(
+            lambda _: call.get_loop().call_later(KEEP_SECONDS, self._calls.update, {number: self._expired})
+        )
 
     async def _carry_out(self, verb: str, **arguments: Any) -> bytes:
         try:
@@ -129,8 +134,10 @@ class Relay:
         if box in self._boxes:
             await self._boxes.pop(box)[1].aclose()
 
-    async def exec(self, shell: list[Any], command: str, timeout: float | None, limit: int) -> dict[str, Any]:
-        return asdict(await self._shell(*shell).exec(command, timeout=timeout, limit=limit))
+    async def exec(self, shell: list[Any], command: str, timeout: float | None, limit: int) -> tuple[Any, float]:
+        start = time.monotonic()
+        result = await self._shell(*shell).exec(command, timeout=timeout, limit=limit)
+        return asdict(result), time.monotonic() - start
 
     async def upload(self, shell: list[Any], tar: str, target: str) -> None:
         await self._shell(*shell).unpack(io.BytesIO(base64.b64decode(tar)), target)

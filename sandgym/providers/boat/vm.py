@@ -4,6 +4,7 @@ import asyncio
 import base64
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Result, 
 from sandgym.providers.boat.client import COMMAND_SECONDS, TRIES, Client, Refused, Uncertain
 from sandgym.providers.boat.config import Machine
 from sandgym.providers.boat.relay import PARTS, SLICE, SOCKET
+from sandgym.providers.docker.bridge import Bridge
 from sandgym.providers.images.builders import DockerBuilder
 from sandgym.providers.images.catalog import Catalog
 from sandgym.providers.processes import to_the_end
+from sandgym.providers.waits import stopwatch
 
 INLINE_BYTES = 40_000  # a command line holds 128 KB
 RELAY_FILES = """
@@ -47,6 +50,7 @@ class Vm:
         self.retired = False
         """It takes no more sandboxes, and is deleted when the last one ends."""
         self.images = Catalog(DockerBuilder(self._run).obtain, jobs)
+        self.bridge = Bridge(self._run, f"sandgym-{name}")
         self._client = client
         self._numbers = itertools.count()
 
@@ -135,7 +139,12 @@ class VmShell:
     side: int
 
     async def exec(self, command: str, *, timeout: float | None = None, limit: int = OUTPUT_LIMIT) -> Result:
-        return Result(**await self._call("exec", command=command, timeout=timeout, limit=limit))
+        # The clock stands still during a call, as a slow or lost reply is not the agent's doing. It is charged for
+        # the time that the command took in the VM, and the VM ends a command that would outlast it.
+        timeout = min(math.inf if timeout is None else timeout, max(0, stopwatch.get().left) + 1)
+        result, seconds = await self._call("exec", command=command, timeout=min(timeout, 1e9), limit=limit)
+        stopwatch.get().charge("quota", seconds)
+        return Result(**result)
 
     async def upload(self, files: Files, target: str) -> None:
         await self._call("upload", tar=await _encoded(files), target=target)
@@ -145,7 +154,8 @@ class VmShell:
         return None if data is None else base64.b64decode(data)
 
     async def _call(self, verb: str, **arguments: Any) -> Any:
-        return await self.vm.call(verb, shell=[self.box, self.workdir, self.side], **arguments)
+        with stopwatch.get().paused("quota"):
+            return await self.vm.call(verb, shell=[self.box, self.workdir, self.side], **arguments)
 
 
 async def _encoded(files: Files) -> str:

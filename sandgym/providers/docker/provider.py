@@ -1,6 +1,7 @@
 """The `docker` provider: a container a sandbox, with one attached shell."""
 
 import asyncio
+import secrets
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -9,9 +10,11 @@ from functools import partial
 from typing import Any
 
 from sandgym.errors import ConfigError, ProviderError
+from sandgym.providers import processes
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec
-from sandgym.providers.docker import compose
-from sandgym.providers.docker.container import attach, run_container
+from sandgym.providers.docker import compose, services
+from sandgym.providers.docker.bridge import Bridge
+from sandgym.providers.docker.container import run_container
 from sandgym.providers.docker.engine import SdkEngine
 from sandgym.providers.docker.settings import CAPABILITIES, container_settings, workdir_of
 from sandgym.providers.images.builders import DockerBuilder, Image
@@ -19,7 +22,7 @@ from sandgym.providers.images.catalog import Catalog, Recipes
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.recipe import platform_of
 from sandgym.providers.once import Once
-from sandgym.providers.owner import OWNER_KEY, is_dead
+from sandgym.providers.owner import OWNER_KEY, is_dead, own_label
 from sandgym.providers.shell import StreamShell, graded_in_place
 
 
@@ -29,6 +32,7 @@ class DockerProvider(Provider):
         self._catalog = Catalog(DockerBuilder().obtain, self._config.jobs)
         self._projects = Once[compose.Project]()
         self._connected = Once[tuple[SdkEngine, Recipes]]()
+        self._bridge = Bridge(processes.run, f"sandgym-{secrets.token_hex(8)}", [f"{OWNER_KEY}={own_label()}"])
         self._cleanup = AsyncExitStack()
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
@@ -50,21 +54,17 @@ class DockerProvider(Provider):
     @asynccontextmanager
     async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         engine, _ = await self._connect()
-        cores = engine.info["NCPU"]
         async with AsyncExitStack() as stack:
             images = await self.images(spec)
             if spec.compose:
-                project, workdir = compose.confine(await self._project(spec), spec, images, cores)
-                try:
-                    async with asyncio.timeout(spec.build_seconds):
-                        name = await stack.enter_async_context(compose.project_up(project))
-                        await _until_healthy(engine, name, project)
-                except TimeoutError:
-                    raise ProviderError(f"the task's services were not ready in {spec.build_seconds:g} s") from None
-                connection = await stack.enter_async_context(attach(engine, f"{name}-main-1", start=False))
+                project = await self._project(spec)
+                connection, workdir = await stack.enter_async_context(services.running(engine, project, spec, images))
             else:
-                workdir, settings = workdir_of(spec, images["main"]), container_settings(spec, images["main"], cores)
+                settings = container_settings(
+                    spec, images["main"], await self._bridge.network_for(spec), engine.info["NCPU"]
+                )
                 connection = await stack.enter_async_context(run_container(engine, settings))
+                workdir = workdir_of(spec, images["main"])
             yield graded_in_place(partial(StreamShell, connection, workdir))
 
     async def images(self, spec: SandboxSpec) -> dict[str, Image]:
@@ -102,7 +102,7 @@ class DockerProvider(Provider):
         return removed
 
     async def close(self) -> None:
-        for work in (self._catalog, self._projects, self._connected):
+        for work in (self._bridge, self._catalog, self._projects, self._connected):
             await work.close()
         await self._cleanup.aclose()
 
@@ -116,12 +116,3 @@ class DockerProvider(Provider):
 
     async def _project(self, spec: SandboxSpec) -> compose.Project:
         return await self._projects.get((spec.compose, spec.image), lambda: compose.read_project(spec))
-
-
-async def _until_healthy(engine: SdkEngine, name: str, project: compose.Project) -> None:
-    """Wait for every sidecar that has a healthcheck. (Compose's own --wait fails on one that finishes its job.)"""
-    for service in project["services"]:
-        while (state := await engine.state(f"{name}-{service}-1")).get("Health", {}).get("Status") == "starting":
-            await asyncio.sleep(0.1)
-        if state["ExitCode"] or state.get("Health", {}).get("Status") == "unhealthy":
-            raise ProviderError(f"the task's service '{service}' failed or is unhealthy")

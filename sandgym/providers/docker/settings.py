@@ -21,7 +21,7 @@ def workdir_of(spec: SandboxSpec, image: Image) -> str:
     return spec.workdir or (image.workdir if spec.has_image else DEFAULT_WORKDIR)
 
 
-def container_settings(spec: SandboxSpec, image: Image, cores: float) -> dict[str, Any]:
+def container_settings(spec: SandboxSpec, image: Image, network: str, cores: float) -> dict[str, Any]:
     """The body of Docker's create request. Docker refuses more CPUs than the machine's `cores`."""
     return {
         "Image": image.name,
@@ -36,12 +36,13 @@ def container_settings(spec: SandboxSpec, image: Image, cores: float) -> dict[st
         "OpenStdin": True,
         "StdinOnce": True,
         "HostConfig": {
-            "NetworkMode": "bridge" if spec.network == "public" else "none",
+            "NetworkMode": network,
             "Memory": spec.memory_mb * 2**20,
             "MemorySwap": spec.memory_mb * 2**20,
             "PidsLimit": spec.processes,
             "NanoCpus": int(min(spec.cpus or 0, cores) * 1e9),
             "Init": False,
+            "CapAdd": ["LEASE"],  # see stand_apart in supervisor.sh
             "LogConfig": {"Type": "none"},
         },
     }

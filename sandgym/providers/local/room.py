@@ -1,5 +1,6 @@
 """The shells inside one holder: the agent's, and beside it a grader's."""
 
+import errno
 import os
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from sandgym.providers.shell import StreamShell, connect, supervisor_argv
 
 # Docker's, less raw sockets, devices and audit: enough to be root of the sandbox's files, and not to mount or trace.
 CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
-# Python would otherwise run whatever the agent left in ~/.local.
+# Python would otherwise run whatever the agent left in ~/.local. An image may keep its own packages there.
 GRADER_ENV = {"PYTHONNOUSERSITE": "1"}
 
 
@@ -39,9 +40,12 @@ class Room:
     async def grader(self) -> AsyncIterator[Shell]:
         try:
             view = mounts.grader(self.holder.host, self.spec, self.holder.root / "box")
-            async with self._shell(view, GRADER_ENV, ()) as shell:
+            async with self._shell(view, {} if self.spec.has_image else GRADER_ENV, ()) as shell:
                 yield shell
-        except OSError as error:  # the agent decides what is listed, and how long that makes the command line
+        except OSError as error:
+            # The agent decides what is listed, and how long that makes the command line. The rest is the host's.
+            if error.errno not in (errno.E2BIG, errno.EACCES, errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
+                raise ProviderError(f"could not start the grader: {error}") from error
             raise await self._blame(f"could not show the sandbox's files to the grader: {error.strerror}") from error
 
     @asynccontextmanager

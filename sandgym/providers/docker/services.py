@@ -1,0 +1,148 @@
+"""Running a compose task's services, on our images and within our limits."""
+
+import asyncio
+import copy
+import json
+import secrets
+import shlex
+import tempfile
+from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from sandgym.errors import ProviderError, SandboxError
+from sandgym.providers.base import SandboxSpec
+from sandgym.providers.docker.compose import Project, environment
+from sandgym.providers.docker.container import attach
+from sandgym.providers.docker.engine import SdkEngine
+from sandgym.providers.images.builders import Image
+from sandgym.providers.owner import OWNER_KEY, own_label
+from sandgym.providers.processes import to_the_end
+from sandgym.providers.shell import Connection, StreamShell, supervisor_argv
+
+# Dropped: they would open the host's ports, collide between episodes, or outlive the run.
+DROPPED = ("build", "pull_policy", "platform", "ports", "container_name", "restart", "deploy")
+
+# However we end, stdin closes, and this takes the project down, also if it was still coming up.
+UP_THEN_DOWN = """
+    trap '' PIPE
+    compose() { docker compose --project-name "$0" --file "$folder/compose.json" "$@"; }
+    folder=$1
+    (compose up --detach --no-build --pull never >"$folder/log" 2>&1; echo $?) &
+    cat >/dev/null
+    # An `up` that still waits on a healthcheck ends when that service goes.
+    while kill -0 $! 2>/dev/null; do compose down --timeout 0 >/dev/null 2>&1; jobs >/dev/null; done
+    compose down --timeout 0 --volumes >/dev/null 2>&1
+    rm -r "$folder"
+"""
+
+
+@asynccontextmanager
+async def running(
+    engine: SdkEngine, project: Project, spec: SandboxSpec, images: dict[str, Image]
+) -> AsyncIterator[tuple[Connection, str]]:
+    """The supervisor in `main` and its working directory, once every service is healthy."""
+    confined, workdir = _confine(project, spec, images, engine.info["NCPU"])
+    async with AsyncExitStack() as stack:
+        try:
+            async with asyncio.timeout(spec.build_seconds):
+                name = await stack.enter_async_context(_project_up(confined))
+                connection = await stack.enter_async_context(attach(engine, f"{name}-main-1", start=False))
+                await _until_sidecars_are_healthy(engine, name, project)
+                await _until_main_is_healthy(StreamShell(connection, workdir), project["services"]["main"])
+        except (TimeoutError, SandboxError) as error:  # no agent has acted yet
+            raise ProviderError(f"the task's services did not get ready: {str(error) or 'timed out'}") from None
+        yield connection, workdir
+
+
+async def _until_sidecars_are_healthy(engine: SdkEngine, name: str, project: Project) -> None:
+    """Compose's own --wait fails on a service that finishes its job."""
+    for service in project["services"]:
+        while (state := await engine.state(f"{name}-{service}-1")).get("Health", {}).get("Status") == "starting":
+            await asyncio.sleep(0.1)
+        if state["ExitCode"] or state.get("Health", {}).get("Status") == "unhealthy":
+            raise ProviderError(f"the task's service '{service}' failed or is unhealthy")
+
+
+async def _until_main_is_healthy(shell: StreamShell, main: dict[str, Any]) -> None:
+    """We run this check ourselves: Docker would go on running it, beside the grader."""
+    kind, *words = map(_unquoted, main.get("healthcheck", {}).get("test") or ["NONE"])
+    if kind != "NONE" and not main["healthcheck"].get("disable"):
+        check = shlex.join(["sh", "-c", *words] if kind == "CMD-SHELL" else words)
+        await shell.exec(f"until {check}; do sleep 0.2; done &>/dev/null")
+
+
+def _confine(project: Project, spec: SandboxSpec, images: dict[str, Image], cores: float) -> tuple[Project, str]:
+    """The project as it is started, and the agent's working directory."""
+    project = {key: copy.deepcopy(project[key]) for key in ("services", "networks", "volumes") if key in project}
+    labels = {OWNER_KEY: own_label()}
+    for kind in ("networks", "volumes"):
+        for item in project.get(kind, {}).values():
+            item.pop("name", None)
+            item["labels"] = labels
+    for network in project.get("networks", {}).values():
+        if spec.network != "public":
+            # An internal network still reaches the host, unless its bridge has no address.
+            network |= {"internal": True, "driver_opts": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
+    for name, service in project["services"].items():
+        for key in DROPPED:
+            service.pop(key, None)
+        for volume in service.get("volumes", ()):
+            volume["read_only"] = volume.get("read_only", False) or volume["type"] == "bind"
+        if spec.network != "public":  # raw packets would need no address
+            service["cap_drop"] = sorted({*service.get("cap_drop", ()), "NET_RAW"})
+        service |= {"image": images[name].name, "labels": labels, "logging": {"driver": "none"}}
+        service |= {"mem_limit": service.get("mem_limit", f"{spec.memory_mb}m"), "pids_limit": spec.processes}
+
+    main, image = project["services"]["main"], images["main"]
+    workdir = spec.workdir or main.get("working_dir") or image.workdir
+    entrypoint = image.entrypoint if main.get("entrypoint") is None else [_unquoted(w) for w in main["entrypoint"]]
+    if command := [_unquoted(word) for word in main.get("command") or ()]:
+        entrypoint = ["sh", "-c", f'{shlex.join([*entrypoint, *command])} & exec "$@"', "sh"]
+    argv = supervisor_argv(workdir, main.get("user", image.user), entrypoint, keep=spec.keep_processes)
+    main |= {"entrypoint": [*map(_quoted, argv)], "command": [], "user": "0:0", "healthcheck": {"disable": True}}
+    main |= {"stdin_open": True, "tty": False, "init": False, "cpus": min(spec.cpus or 0, cores)}
+    main |= {"cap_add": ["LEASE"], "mem_limit": f"{spec.memory_mb}m", "memswap_limit": f"{spec.memory_mb}m"}
+    main["environment"] = main.get("environment", {}) | {name: _quoted(value) for name, value in spec.env.items()}
+    return project, workdir
+
+
+def _quoted(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def _unquoted(text: str) -> str:
+    return text.replace("$$", "$")
+
+
+@asynccontextmanager
+async def _project_up(project: Project) -> AsyncIterator[str]:
+    """Start the services, and give the project's name."""
+    name = f"sandgym-{secrets.token_hex(8)}"
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+    (folder / "compose.json").write_text(json.dumps(project))
+    starting = asyncio.ensure_future(
+        asyncio.create_subprocess_exec(
+            *("sh", "-c", UP_THEN_DOWN, name, folder),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            env=environment(),
+            start_new_session=True,
+        )
+    )
+
+    async def down() -> None:
+        await (await starting).communicate(b"\n")
+
+    try:
+        process = await asyncio.shield(starting)
+        assert process.stdout
+        if await process.stdout.readline() != b"0\n":
+            complaint = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise ProviderError(f"the task's services did not start: {complaint}")
+        yield name
+    finally:
+        await to_the_end(down())
