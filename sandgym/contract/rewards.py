@@ -24,7 +24,7 @@ def forever(command):
 class RewardContract(Fixtures):
     async def play(self, provider, commands, test=IS_DONE, steps=1, **changes):
         grader = Script({"test.sh": test}) if isinstance(test, str) else test
-        step = Step(instruction="", grader=grader, grader_seconds=5)
+        step = Step(instruction="Make a file named done.", grader=grader, grader_seconds=5)
         spec = replace(self.spec, workdir="/tmp", **changes)
         await provider.check(spec)
         task = Task(id="task", steps=(step,) * steps, files={"code.sh": "echo 0.5"}, sandbox=spec)
