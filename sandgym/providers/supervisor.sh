@@ -146,13 +146,18 @@ put() {
 }
 
 # A grader's background jobs write to the stream that files leave by, so they stand still from a hush to its get.
-hush() { kill -STOP -1 || true; }
+hush() {
+    local path stat tries=20000
+    kill -STOP -1
+    for path in /proc/[0-9]*; do # a write that is under way still ends first
+        while [[ $path != /proc/1 ]] && read -r stat <"$path/stat" && [[ ${stat##*) } == [RS]* ]] && ((tries-- > 0)); do :; done
+    done
+    return 0
+}
 
 get() {
-    local status=44
-    [[ -f $1 ]] && { head -c "$2" -- "$1" >&4; status=$?; }
-    ((side == 0)) || kill -CONT -1
-    return $status
+    [[ -f $1 ]] || return 44
+    head -c "$2" -- "$1" >&4
 }
 
 field() { IFS= read -r -d '' "$1"; }
@@ -163,5 +168,6 @@ while field verb && field wanted && field marker && field first && field second;
     run) run "$first"; printf '%s%03d' "$marker" $? >&$out ;;
     boot | put | hush | get) "$verb" "$first" "$second"; printf '%s%03d' "$marker" $? >&4 ;;
     esac
+    [[ $verb != get || $side == 0 ]] || kill -CONT -1
 done
 exit 0

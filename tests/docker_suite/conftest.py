@@ -14,5 +14,5 @@ def in_the_lab():
 def without_stand_in_networks():
     """A real VM takes its network along. The stand-in's share one engine, which has room for 30."""
     yield
-    if names := docker("network", "ls", "--quiet", "--filter", "name=sandgym-bx_"):
+    if os.geteuid() == 0 and (names := docker("network", "ls", "--quiet", "--filter", "name=sandgym-bx_")):
         docker("network", "rm", *names)
