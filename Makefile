@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup bubblewrap demo test test-docker test-install lint bench
+.PHONY: setup bubblewrap demo vllm model test test-docker test-vllm test-verl test-install lint bench
 
 setup: bubblewrap .venv/installed
 
@@ -17,11 +18,27 @@ bubblewrap:
 demo: setup
 	$(BIN)/sandgym train demo
 
+vllm: .venv/installed
+	$(BIN)/python scripts/build_vllm_cpu.py $(LAB)/vllm
+
+# Fetched ahead, for the suites that run with no network.
+model: .venv/installed
+	$(BIN)/python -c 'import transformers; transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")'
+
 test: setup
 	$(BIN)/pytest
 
 test-docker: setup
 	scripts/docker-lab.sh $(BIN)/pytest -m docker
+
+test-vllm: setup vllm model
+	scripts/offline.sh $(BIN)/pytest -m vllm tests/vllm_suite
+
+# verl pins an older transformers, so this also tries the trainer and the engine on that.
+test-verl: setup model
+	test -x $(LAB)/verl/bin/pip || $(BIN)/python -m venv $(LAB)/verl
+	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt '.[contract]' verl hypothesis pytest-timeout
+	scripts/offline.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
 
 test-install: setup
 	$(BIN)/pytest -m install

@@ -34,11 +34,12 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One token sequence. The tokens at `positions` carry loss, and were sampled with `logprobs`."""
+    """One token sequence. The tokens at `positions` carry loss, and were sampled with `logprobs` by `versions`."""
 
     ids: tuple[int, ...]
     positions: tuple[int, ...]
     logprobs: tuple[float, ...]
+    versions: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +67,17 @@ class Trajectory:
             ids: list[int] = []
             positions: list[int] = []
             logprobs: list[float] = []
+            versions: list[int] = []
             for index in self._path(leaf):
                 segment = self.segments[index]
                 if segment.logprobs and index not in claimed:
                     claimed.add(index)
                     positions += range(len(ids), len(ids) + len(segment.ids))
                     logprobs += segment.logprobs
+                    versions += segment.versions or ()
                 ids += segment.ids
             if positions:
-                rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs)))
+                rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs), tuple(versions)))
         return rows
 
     def _path(self, index: int | None) -> list[int]:
@@ -94,6 +97,7 @@ class Episode:
     kind: str
     group: str
     split: str
+    draw: int
     step: int
     outcome: Outcome
     reason: str

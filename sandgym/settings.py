@@ -39,6 +39,16 @@ class Settings(BaseModel):
                 raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
         return value
 
+    def changed(self, key: str) -> bool:
+        """Whether a dotted key differs from its default. Being set says little: a stored config sets all."""
+        name, _, rest = key.partition(".")
+        value = getattr(self, name)
+        return bool(
+            value.changed(rest)
+            if rest
+            else value != type(self).model_fields[name].get_default(call_default_factory=True)
+        )
+
     @classmethod
     def parse(cls, data: Mapping[str, Any], source: str) -> Self:
         """Validate `data`, or raise a ConfigError that names `source` and each bad key."""
@@ -46,6 +56,14 @@ class Settings(BaseModel):
             return cls.model_validate(data)
         except ValidationError as error:
             raise ConfigError(f"{source}: {describe(error)}") from None
+
+
+def one_or_more(value: Any) -> Any:
+    """A list may be written as its only item."""
+    items = [value] if isinstance(value, str | Path | int) else value
+    return (
+        [str(item) if isinstance(item, Path) else item for item in items] if isinstance(items, list | tuple) else items
+    )
 
 
 class UnknownKey(ValueError):
@@ -130,8 +148,16 @@ def with_overrides(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
                 raise ConfigError(f"{path}: '{key}' is a single setting, with no keys inside")
             result[key] = with_overrides(inner or {}, {rest: value})
         else:
-            result[key] = _merged(old, value)
+            result[key] = merged(old, value)
     return result
+
+
+def flattened(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def _section(value: Any) -> Any:
@@ -139,7 +165,8 @@ def _section(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
+    """`new`, with the keys that its sections leave out taken from `old`."""
     if isinstance(old, str) and isinstance(new, str):
         return new
     before, after = _section(old), _section(new)
@@ -147,4 +174,4 @@ def _merged(old: Any, new: Any) -> Any:
         return new
     if "name" in before and after.get("name", before["name"]) != before["name"]:
         return new  # one agent's options are not another's
-    return {**before, **{key: _merged(before.get(key), value) for key, value in after.items()}}
+    return {**before, **{key: merged(before.get(key), value) for key, value in after.items()}}

@@ -39,6 +39,17 @@ def test_overrides_reach_nested_keys_and_leave_their_siblings():
         ("learner.lr=.nan", "learner.lr"),
         ("sampling.top_p=0.9", "sampling.top_p: only 1"),
         ("group_size=1", "group_size"),
+        ("ppo.lam=0.9", "ppo: algorithm=grpo has no use"),
+        ("demonstrations=policy", "algorithm=sft"),
+        ("rho.low=0.1", "correction=mask"),
+        ("engine=sglang", "engine: none is named 'sglang'"),
+        ("engine.urls=a", "engine.urls: unknown key"),
+        ("engine={name: vllm, urls: 'localhost:1'}", "engine.urls.0: expected an address"),
+        ("engine={name: vllm, urls: 'http://a', gpus: 1}", "gpus is for servers that sandgym starts"),
+        ("engine={name: vllm, gpus: [1, 2, 3], tensor_parallel: 2}", "gpus must list 2"),
+        ("engine={name: vllm, sync: lora}", "needs learner.lora"),
+        ("engine=openai", "engine.url: required"),
+        ("restore={path: a, parts: [polcy]}", "restore.parts"),
         ("agent=nobody", "agent: none is named 'nobody'; choose from bash"),
         ("agent=no.such:thing", "cannot load 'no.such:thing'"),
         ("steps", "key=value"),
@@ -82,3 +93,14 @@ def test_a_section_keeps_its_other_keys_unless_its_name_changes():
     config = load_config("demo", {"limits": {"turns": 1}, "agent": "bash"})
     assert (config.limits.turns, config.limits.tokens_per_turn, config.agent) == (1, 28, demo().agent)
     assert load_config("demo", {"agent": "oracle"}).agent.model_extra == {}
+
+
+def test_a_config_extends_a_preset_or_a_file_beside_it(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/base.yaml").write_text("extends: demo\nlimits: {turns: 1}")
+    (tmp_path / "in/c.yaml").write_text("extends: base.yaml\nsteps: 3")
+    config = load_config("in/c.yaml", {})
+    assert (config.steps, config.limits.turns, config.limits.tokens_per_turn) == (3, 1, 28)
+    (tmp_path / "in/base.yaml").write_text("extends: c.yaml")
+    with pytest.raises(ConfigError, match="leads back"):
+        load_config("in/c.yaml", {})

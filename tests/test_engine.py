@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 from tiny import ROWS, TREES, plain_logprobs, tiny_model
@@ -13,6 +14,7 @@ from tiny import ROWS, TREES, plain_logprobs, tiny_model
 from sandgym.errors import ConfigError, EngineError
 from sandgym.policy.embedded import engine as embedded
 from sandgym.policy.embedded.engine import EmbeddedEngine
+from sandgym.policy.embedded.sequence import Distribution
 from sandgym.policy.engine import Request
 from sandgym.policy.models import takes_tree_mask
 
@@ -99,7 +101,7 @@ async def test_a_late_short_request_overtakes_a_long_one_which_can_be_cancelled(
     await engine.generate(request([5, 6], 2))
     assert not long.done()
     long.cancel()
-    await engine.load_weights(tiny_model().state_dict(), 1)  # waits for whatever still runs
+    await engine.load_weights(tiny_model().named_parameters(), 1)  # waits for whatever still runs
     assert engine.decoder.computed_tokens < 2000
 
 
@@ -118,7 +120,7 @@ async def test_the_event_loop_runs_while_the_model_does():
 async def test_a_seed_gives_the_same_tokens_in_any_company(engine):
     requests = [request(random_ids(10), 12, seed) for seed in range(6)]
     together = [completion.ids for completion in await asyncio.gather(*map(engine.generate, requests))]
-    await engine.load_weights(tiny_model().state_dict(), 1)
+    await engine.load_weights(tiny_model().named_parameters(), 1)
     assert [(await engine.generate(asked)).ids for asked in requests] == together
     assert len(set(together)) == 6
 
@@ -128,6 +130,15 @@ async def test_tokens_are_drawn_by_their_probabilities(engine):
     counts = Counter(completion.ids[0] for completion in completions)
     expected = torch.softmax(tiny_model()(torch.tensor([[3, 4]])).logits[0, -1] / 0.6, -1)
     assert max(abs(counts[token] / 3000 - share) for token, share in enumerate(expected.tolist())) < 0.03
+
+
+def test_a_large_vocabulary_is_drawn_by_its_probabilities_and_rounding_changes_no_draw():
+    logits = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    logits[[3, 700, 4999]] = torch.tensor([7.0, 8.0, 7.5])
+    exact, rounded = (Distribution.of(values, 1.0) for values in (logits, logits + 1e-5 * logits.sin()))
+    first, second = ([each.pick(np.random.default_rng(seed))[0] for seed in range(4000)] for each in (exact, rounded))
+    assert first == second
+    assert all(abs(first.count(token) / 4000 - logits.softmax(0)[token]) < 0.02 for token in (3, 700, 4999))
 
 
 async def test_the_stop_token_ends_a_reply_and_is_kept(engine):
@@ -140,7 +151,7 @@ async def test_the_stop_token_ends_a_reply_and_is_kept(engine):
 async def test_new_weights_leave_nothing_stale(engine):
     asked, new = request(random_ids(200)), tiny_model(seed=1)
     before = await engine.generate(asked)
-    await engine.load_weights(new.state_dict(), 1)
+    await engine.load_weights(new.named_parameters(), 1)
     after = await engine.generate(asked)
     assert gap(new, asked, after) < 1e-4 < gap(new, asked, before)
     assert (set(before.versions), set(after.versions)) == ({0}, {1})
@@ -149,10 +160,10 @@ async def test_new_weights_leave_nothing_stale(engine):
 async def test_nothing_samples_from_half_loaded_weights(engine):
     state = tiny_model(seed=1).state_dict()
     with pytest.raises(EngineError):
-        await engine.load_weights(dict(list(state.items())[:3]), 1)
+        await engine.load_weights(list(state.items())[:3], 1)
     with pytest.raises(EngineError, match="did not load"):
         await engine.generate(request([3]))
-    await engine.load_weights(state, 1)
+    await engine.load_weights(state.items(), 1)
     await episode(engine, tiny_model(seed=1), [3], 0)
 
 

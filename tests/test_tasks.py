@@ -1,7 +1,5 @@
 """Harbor folders, families, and the tasks that ship with the package."""
 
-from itertools import islice
-
 import pytest
 from helpers import DONE_TEST, REWARD, make_step, make_task, write_task
 
@@ -108,7 +106,7 @@ def test_a_folder_of_tasks_names_them_by_path_and_reports_all_its_problems(tmp_p
 def test_every_fixed_task_is_drawn_once_an_epoch(tmp_path):
     for name in "abcde":
         write_task(tmp_path / "set" / name)
-    drawn = [task.id for task in islice(load_tasks(["set"]).draws(seed=0), 10)]
+    drawn = [load_tasks(["set"]).draw(number, seed=0).id for number in range(10)]
     assert sorted(drawn[:5]) == sorted(drawn[5:]) == list("abcde") and drawn[:5] != drawn[5:]
 
 

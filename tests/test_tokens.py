@@ -13,7 +13,6 @@ from tokenizers import AddedToken
 from sandgym.envs.clock import Clock
 from sandgym.envs.env import Limits
 from sandgym.errors import ConfigError, EngineError, PolicyLimit
-from sandgym.policy.chat import Chat
 from sandgym.policy.template import Template
 from sandgym.records import Message
 
@@ -46,7 +45,7 @@ def with_template(tokenizer):
 
 
 def new_chat(policy, **limits):
-    return Chat(policy, Limits(**limits), Clock(), seed=0)
+    return policy.chat(Limits(**limits), Clock(), seed=0)
 
 
 async def converse(policy, observations, **limits):

@@ -6,42 +6,16 @@ import subprocess
 
 import pytest
 import torch
-from helpers import SANDGYM, SMOL, cli, eventually, json_lines, make_step
+from helpers import SANDGYM, SMOL, cli, eventually, json_lines
+from letters import tiny_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sandgym
-from sandgym import Message, RunFolder, Task
-
-
-@sandgym.family
-def letters(draw):
-    """Pays for a letter, which a random model can find by chance and learn in seconds."""
-
-    async def grade(shell):
-        return (await shell.download("said")).isalpha()
-
-    return Task(steps=(make_step(grade),), files={"salt": str(draw.rng.random())})
-
-
-class Speaker:
-    async def run(self, env, chat):
-        reply = await chat.complete([Message("user", "Speak.")])
-        await env.sandbox.upload({"said": reply.text}, ".")
-
-
-def tiny_config(folder, **changes):
-    return {
-        "model": str(folder),
-        "tasks": "test_training:letters",
-        "agent": "test_training:Speaker",
-        "dtype": "float32",
-        "limits": {"tokens_per_turn": 1},
-        "learner": {"lr": 0.01},
-        "groups_per_step": 1,
-        "group_size": 12,
-        "eval": {"count": 4},
-        **changes,
-    }
+from sandgym import RunFolder
+from sandgym.policy.models import load_model
+from sandgym.trainer.batch import Batch
+from sandgym.trainer.config import LearnerConfig
+from sandgym.trainer.scoring import Scorer
 
 
 def test_the_demo_trains_the_real_model(tmp_path):
@@ -63,31 +37,60 @@ def test_the_demo_trains_the_real_model(tmp_path):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
 async def test_sampler_and_trainer_agree_over_several_turns(temperature):
-    from sandgym.policy.models import load_model
-    from sandgym.trainer.config import LearnerConfig
-    from sandgym.trainer.learner import Learner
-    from sandgym.trainer.packing import Sample
-
     settings = {"limits": {"turns": 3, "tokens_per_turn": 12}, "sampling": {"temperature": temperature}}
     episodes = await sandgym.run_async("hello", model=SMOL, dtype="float32", device="cpu", per_task=3, **settings)
     assert [len(episode.turns) for episode in episodes] == [3] * 3
-    samples = [Sample(row, 1.0) for episode in episodes for row in episode.trajectory.rows()]
     model = load_model(SMOL, torch.float32, torch.device("cpu"))
-    with torch.no_grad():
-        right, wrong = (
-            Learner(model, LearnerConfig(), torch.float32, t).accumulate(samples).logprob_gap
-            for t in (temperature, 0.8)
-        )
-    assert len(samples) == 3 and right < 1e-4 and wrong > 1e-2
+    batch, scorer = Batch.of(episodes, model.device), Scorer(model, LearnerConfig(), torch.float32)
+
+    @torch.no_grad()
+    def gap(temperature):
+        passes = scorer.passes([row for [row] in batch.samples], temperature)
+        return torch.cat([done.logprobs - batch.sampler_logprobs[done.index] for done in passes]).abs().mean()
+
+    assert gap(temperature) < 1e-4 and gap(0.8) > 1e-2
 
 
-def test_reward_rises_and_not_with_shuffled_rewards(tiny_folder):
-    def late_reward(**changes):
-        metrics = sandgym.train(tiny_config(tiny_folder, steps=12, **changes)).metrics()
-        return sum(line["reward_mean"] for line in metrics[-3:]) / 3
+@pytest.mark.parametrize(
+    ("changes", "learns"),
+    [
+        ({}, True),
+        ({"algorithm": "ppo", "learner": {"lr": 0.03, "lora": {}}}, True),
+        ({"max_staleness": 2, "steps": 18}, True),
+        ({"shuffle_rewards": True}, False),
+    ],
+    ids=str,
+)
+def test_reward_rises_and_not_with_shuffled_rewards(tiny_folder, changes, learns):
+    run = sandgym.train(tiny_config(tiny_folder, **{"steps": 12} | changes))
+    late = sum(line["reward_mean"] for line in run.metrics()[-3:]) / 3
+    assert late > 0.8 if learns else late < 0.5
+    staleness = max(line["staleness_max"] for line in run.metrics()[1:])
+    assert bool(staleness) == ("max_staleness" in changes) and staleness <= 2
+    assert all(e.trajectory.segments[1].versions == (e.step,) for e in run.episodes() if e.split == "eval")
 
-    assert late_reward() > 0.8
-    assert late_reward(shuffle_rewards=True) < 0.5
+
+def test_a_step_short_of_useful_groups_says_so(tiny_folder, caplog):
+    caplog.set_level("INFO")
+    line = sandgym.train(tiny_config(tiny_folder, tasks="hello", steps=1, group_size=2, max_refills=2)).metrics()[1]
+    assert (line["groups_dropped"], line["trained_tokens"]) == (3, 0) and line["logprob_gap"] < 1e-4
+    assert "only 0 of 3 groups teach anything" in caplog.text
+
+
+def test_a_sync_that_leaves_old_weights_stops_the_run(tiny_folder, monkeypatch):
+    async def nothing(*_):
+        pass
+
+    monkeypatch.setattr("sandgym.policy.embedded.engine.EmbeddedEngine.load_weights", nothing)
+    with pytest.raises(sandgym.RunError, match=r"did not take version \d.*probe"):
+        sandgym.train(tiny_config(tiny_folder, steps=5), out="o")
+    assert RunFolder.open("o").checkpoint(RunFolder.open("o").metrics()[-1]["step"]).exists()
+
+
+def test_gradients_that_stay_non_finite_stop_the_run(tiny_folder, monkeypatch):
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_, **__: torch.tensor(torch.nan))
+    with pytest.raises(sandgym.RunError, match="no gradient was finite in 3 steps"):
+        sandgym.train(tiny_config(tiny_folder, algorithm="ppo", group_size=2))
 
 
 def test_a_seed_repeats_and_each_draw_is_used_once(tiny_folder):
@@ -101,18 +104,18 @@ def test_a_seed_repeats_and_each_draw_is_used_once(tiny_folder):
 
 
 def test_evaluations_and_checkpoints_follow_their_periods(tiny_folder):
-    folder = sandgym.train(tiny_config(tiny_folder, steps=3, group_size=2, eval_every=2, checkpoint_every=2))
+    folder = sandgym.train(tiny_config(tiny_folder, steps=3, group_size=2, eval_every=2, checkpoint_every=1))
     assert [line["step"] for line in folder.metrics() if "eval_success" in line] == [0, 2, 3]
     assert sorted(path.name for path in (folder.path / "checkpoints").iterdir()) == ["final", "step-000002"]
     assert all(set(episode.trajectory.segments[1].versions) == {episode.step} for episode in folder.episodes())
 
 
-def test_ctrl_c_leaves_whole_records_and_the_model_so_far(tiny_folder, tmp_path):
+def test_sigterm_leaves_whole_records_and_a_checkpoint(tiny_folder, tmp_path):
     small = f"model={tiny_folder}", "steps=999", "group_size=2", "eval.count=1", "limits.tokens_per_turn=2"
     command, metrics = [*SANDGYM, "train", "demo", *small, "--out", "o"], tmp_path / "o/metrics.jsonl"
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         started = eventually(lambda: metrics.exists() and len(metrics.read_text().splitlines()) > 2, 120)
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, signal.SIGTERM)
         assert started and "Traceback" not in process.stderr.read() and process.wait() == 130
     steps = [line["step"] for line in json_lines(metrics.read_text())]
     assert steps == list(range(len(steps))) and json_lines((tmp_path / "o/episodes.jsonl").read_text())

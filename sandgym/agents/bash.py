@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
 from pydantic import field_validator
 
@@ -66,6 +67,11 @@ class BashAgent(Settings):
         if len(examples) % 2:
             raise ValueError("each user message needs a reply after it")
         return examples
+
+    def replies_for(self, commands: Sequence[str]) -> list[str]:
+        """What a model would say to run `commands` and submit."""
+        fence = "`" * max([3, *(len(run) + 1 for command in commands for run in re.findall("`+", command))])
+        return [f"{fence}bash\n{command}\n{fence}" for command in (*commands, SUBMIT)]
 
     async def run(self, env: Env, chat: Chat) -> None:
         messages = [Message("system", self.system)] if self.system else []

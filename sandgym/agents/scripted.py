@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from sandgym.envs.env import Env
-from sandgym.envs.scripts import install
+from sandgym.envs.scripts import install, solution_commands
+from sandgym.envs.task import Script
 from sandgym.errors import ConfigError, SandboxError
 from sandgym.policy.chat import Chat
 from sandgym.settings import Settings, read_text
@@ -30,12 +31,13 @@ class OracleAgent(Settings):
         solution = env.current.solution
         if solution is None:
             raise ConfigError(f"{env.task.id}: the oracle needs a solution, and this task has none")
-        if not isinstance(solution, str):
+        if isinstance(solution, Script):
             try:
                 solution = await install(solution, env.sandbox, "/solution/solve.sh")
             except SandboxError as error:
                 raise ConfigError(f"{env.task.id}: {error}") from error
-        await env.step(solution, seconds=max(SOLUTION_SECONDS, env.limits.command_seconds))
+        for command in solution_commands(solution):
+            await env.step(command, seconds=max(SOLUTION_SECONDS, env.limits.command_seconds))
 
 
 class ScriptAgent(Settings):

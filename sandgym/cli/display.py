@@ -70,10 +70,12 @@ class Display(Watcher):
             shown = {
                 "reward_mean": "reward {:.2f}",
                 "grad_norm": "gradient {:5.2f}",
+                "value_loss": "value loss {:.3f}",
                 "logprob_gap": "log-prob gap {:.0e}",
                 "eval_success": "eval success {:.0%}",
             }
             parts = [form.format(metrics[key]) for key, form in shown.items() if key in metrics]
+            parts += [f"staleness {metrics['staleness_max']}"] if metrics.get("staleness_max") else []
             parts += [f"{metrics['aborted']} aborted"] if metrics.get("aborted") else []
             self._notes.print(f"{self._elapsed():>6}  step {metrics['step']:>3}  {'  '.join(parts)}")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def train(config: str, /, *overrides: str, out: Path | None = None, json: bool = False) -> int:
+def train(config: str, /, *overrides: str, out: Path | None = None, resume: bool = False, json: bool = False) -> int:
     """Train a model on tasks.
 
     Parameters
@@ -14,6 +14,8 @@ def train(config: str, /, *overrides: str, out: Path | None = None, json: bool =
         Settings, as key.path=value.
     out
         The run folder. By default a new one under ./runs.
+    resume
+        Continue the run in --out from its newest checkpoint.
     json
         Print each step's metrics on stdout, as a line of JSON.
     """
@@ -26,5 +28,5 @@ def train(config: str, /, *overrides: str, out: Path | None = None, json: bool =
 
     settings = load_config(config, parse_overrides(overrides))
     with Display(json_metrics=json, show_steps=True) as display:
-        display.training_summary(asyncio.run(train_policy(settings, out, display)))
+        display.training_summary(asyncio.run(train_policy(settings, out, display, resume=resume)))
     return 0

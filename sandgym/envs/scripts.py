@@ -1,6 +1,7 @@
 """Running a task's `test.sh` or `solve.sh`."""
 
 import codecs
+import re
 import shlex
 from pathlib import Path
 
@@ -16,6 +17,16 @@ async def install(script: Script, shell: Shell, path: str) -> str:
         await shell.upload(mended, folder)
     variables = "".join(f"{name}={shlex.quote(value)} " for name, value in script.env.items())
     return f"if [ -x {path} ]; then {variables}{path}; else {variables}bash {path}; fi"
+
+
+def solution_commands(solution: Script | str | tuple[str, ...]) -> tuple[str, ...]:
+    """As an agent could type them, with no /solution folder to draw on."""
+    if not isinstance(solution, Script):
+        return (solution,) if isinstance(solution, str) else solution
+    files = solution.files
+    data = (files / "solve.sh").read_bytes() if isinstance(files, Path) else files["solve.sh"]
+    text = (data if isinstance(data, str) else data.decode("utf-8-sig", "replace")).replace("\r\n", "\n")
+    return (re.sub(r"\A#!.*", "", text).strip(),)
 
 
 def _mended(folder: Path, entry: str) -> dict[str, bytes]:

@@ -1,11 +1,13 @@
 """From what a user calls TASKS to tasks: a task folder, a folder of them, a family's file, or a name."""
 
+import hashlib
 import random
+import re
 import runpy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from sandgym import plugins
@@ -28,22 +30,35 @@ class TaskSet:
         """Every fixed task, and the first tasks of each family's split."""
         return [*self.fixed, *(f.task(split, index, seed) for f in self.families for index in range(per_family))]
 
-    def draws(self, seed: int) -> Iterator[Task]:
+    def draw(self, number: int, seed: int) -> Task:
         """Training tasks without end. Each family, and the fixed tasks as one, take turns."""
-        streams = [_family_draws(family, seed) for family in self.families]
-        if self.fixed:
-            streams.append(_epochs(self.fixed, random.Random(seed)))
-        for tasks in zip(*streams, strict=True):
-            yield from tasks
+        index, source = divmod(number, len(self.families) + bool(self.fixed))
+        if source < len(self.families):
+            return self.families[source].task("train", index, seed)
+        epoch, place = divmod(index, len(self.fixed))
+        return self.fixed[_shuffled(len(self.fixed), f"{seed}-{epoch}")[place]]
+
+    def digest(self, seed: int) -> str:
+        """Changes when the draws would."""
+        tasks = [(task.id, [step.instruction for step in task.steps]) for task in self.listed("train", 8, seed)]
+        return hashlib.sha256(repr((seed, tasks)).encode()).hexdigest()[:16]
+
+    def find_for_training(self, task_id: str) -> Task | None:
+        """A family's held-out tasks are not found."""
+        if named := re.fullmatch(r"(.*)/train-(-?\d+)-(\d+)", task_id):
+            for family in self.families:
+                if family.name == named[1]:
+                    return family.task("train", int(named[3]), int(named[2]))
+        return self._by_id.get(task_id)
+
+    @cached_property
+    def _by_id(self) -> dict[str, Task]:
+        return {task.id: task for task in self.fixed}
 
 
-def _family_draws(family: Family, seed: int) -> Iterator[Task]:
-    return (family.task("train", index, seed) for index in count())
-
-
-def _epochs(tasks: Sequence[Task], rng: random.Random) -> Iterator[Task]:
-    while True:
-        yield from rng.sample(tasks, len(tasks))
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
 
 
 def load_tasks(sources: Sequence[str]) -> TaskSet:

@@ -24,11 +24,13 @@ class Script:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """A `solution` that is a string is one shell command. Timeouts left unset take the run's defaults."""
+    """A `solution` that is a string is one shell command, and a tuple of them takes a turn each.
+
+    Timeouts left unset take the run's defaults."""
 
     instruction: str
     grader: Script | HostGrader
-    solution: Script | str | None = None
+    solution: Script | str | tuple[str, ...] | None = None
     agent_seconds: float | None = None
     grader_seconds: float | None = None
 
@@ -39,8 +41,10 @@ class Step:
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         if not (is_async or isinstance(self.grader, Script)):
             raise ValueError("a Step's grader must be a Script or an `async def` function of a shell")
-        if not isinstance(self.solution, Script | str | None):
-            raise ValueError("a Step's solution must be a Script or a shell command")
+        if isinstance(self.solution, list | tuple) and all(isinstance(command, str) for command in self.solution):
+            object.__setattr__(self, "solution", tuple(self.solution))
+        elif not isinstance(self.solution, Script | str | None):
+            raise ValueError("a Step's solution must be a Script, a shell command or a tuple of commands")
         if any(seconds is not None and not seconds > 0 for seconds in (self.agent_seconds, self.grader_seconds)):
             raise ValueError("a Step's agent_seconds and grader_seconds must be more than 0")
 

@@ -45,10 +45,17 @@ def run(
 
 
 def train(
-    config: ConfigSource = None, *, out: str | Path | None = None, quota: Quota | None = None, **settings: Any
+    config: ConfigSource = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    quota: Quota | None = None,
+    **settings: Any,
 ) -> RunFolder:
     """Train by `config`, a YAML file, a preset's name or a mapping, whose keys `settings` override."""
-    return _wait(train_policy(load_config(config, settings), Path(out) if out else None, Watcher(), quota))
+    return _wait(
+        train_policy(load_config(config, settings), Path(out) if out else None, Watcher(), quota, resume=resume)
+    )
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:

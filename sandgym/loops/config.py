@@ -2,27 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sandgym.envs.env import Limits
 from sandgym.envs.family import Split
 from sandgym.errors import ConfigError
 from sandgym.plugins import Choice
-from sandgym.policy.config import EngineConfig, Sampling
+from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig
 from sandgym.providers.images.config import ImageConfig
-from sandgym.settings import Settings, read_yaml, with_overrides
-from sandgym.trainer.config import LearnerConfig
+from sandgym.runs.checkpoints import Part
+from sandgym.settings import Settings, merged, one_or_more, read_yaml, with_overrides
+from sandgym.trainer.config import Recipe
 
 PRESETS = Path(__file__).parents[1] / "presets"
 
 ConfigSource = str | Path | Mapping[str, Any] | None
-
-
-def _as_list(sources: Any) -> Any:
-    sources = [sources] if isinstance(sources, str | Path) else sources
-    return [str(s) if isinstance(s, Path) else s for s in sources] if isinstance(sources, list | tuple) else sources
+Sources = Annotated[tuple[str, ...], BeforeValidator(one_or_more)]
 
 
 class AgentChoice(Choice):
@@ -30,22 +27,37 @@ class AgentChoice(Choice):
 
 
 class EvalConfig(Settings):
-    tasks: tuple[str, ...] = ()
+    tasks: Sources = ()
     """Unset, the held-out split of the training families, and the training folders themselves."""
     count: PositiveInt = 64
     """Tasks taken from each family."""
     temperature: float | None = Field(default=None, ge=0)
     """Unset, that of training."""
 
-    _listed = field_validator("tasks", mode="before")(_as_list)
+
+class Restore(Settings):
+    path: str
+    """A checkpoint's folder, also under s3:// or gs://."""
+    parts: Annotated[tuple[Part, ...], BeforeValidator(one_or_more)] = ()
+    """Unset, all that it has."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, data: Any) -> Any:
+        if isinstance(data, str | Path):
+            return {"path": str(data)}
+        return (
+            {**data, "path": str(data["path"])}
+            if isinstance(data, Mapping) and isinstance(data.get("path"), Path)
+            else data
+        )
 
 
-class Config(Settings):
+class Config(Recipe):
     """One config serves `run` and `train`, so that a policy is evaluated as it was trained."""
 
     format_version: Literal[1] = 1
-    seed: int = 0
-    tasks: tuple[str, ...] = ()
+    tasks: Sources = ()
     agent: AgentChoice = AgentChoice()
     provider: Choice | None = None
     """Unset, each task's own, else HARBOR_ENV_TYPE, else `local` where it can run the task, else `docker`."""
@@ -64,7 +76,7 @@ class Config(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For computing. The weights that are trained stay in float32."""
     template_options: dict[str, Any] = Field(default_factory=dict)
-    engine: EngineConfig = EngineConfig()
+    engine: EngineConfig = EmbeddedConfig()
     sampling: Sampling = Sampling()
 
     # For `run`.
@@ -73,22 +85,28 @@ class Config(Settings):
     count: PositiveInt = 16
     """Tasks taken from each family."""
 
-    # For `train`.
-    algorithm: Literal["grpo"] = "grpo"
+    # For `train`, with those of the recipe.
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 8
-    group_size: int = Field(default=8, ge=2)
-    max_staleness: Literal[0] = 0
-    learner: LearnerConfig = LearnerConfig()
+    group_size: PositiveInt = 8
+    max_refills: NonNegativeInt = 8
+    """Further draws in a step, to make up for groups that teach nothing."""
+    draw_by_pass_rate: bool = False
+    max_staleness: NonNegativeInt = 0
+    """How many versions behind the learner a trained token may be."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Between sampler and trainer. Unset, well above the rounding of their dtype."""
+    demonstrations: str = "oracle"
+    """For SFT: oracle, policy, or a run's folder."""
+    restore: Restore | None = None
     eval: EvalConfig = EvalConfig()
     eval_every: NonNegativeInt = 10
     """Evaluation also runs before the first update and after the last. With 0, only then."""
-    checkpoint_every: NonNegativeInt = 0
-    """With 0, only the final model is saved."""
+    checkpoint_every: NonNegativeInt = 10
+    """One is also saved when the run ends, for whatever reason. With 0, only then."""
+    keep_checkpoints: PositiveInt | None = 2
     shuffle_rewards: bool = False
     """A control experiment: deal each step's rewards out at random among its episodes."""
-
-    _listed = field_validator("tasks", mode="before")(_as_list)
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:
@@ -96,15 +114,54 @@ class Config(Settings):
             raise ValueError("tasks: required; give a task folder, a folder of them, a family's file or a name")
         return self
 
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.algorithm == "grpo" and self.group_size < 2:
+            raise ValueError("group_size: GRPO compares a group's episodes, so it needs 2 or more")
+        if self.algorithm != "sft" and self.changed("demonstrations"):
+            raise ValueError("demonstrations: they are for algorithm=sft")
+        if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
+            raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
+        for key in ("template_options", "limits.context", "device", "dtype"):
+            if self.engine.name == "openai" and self.changed(key):
+                raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
+        return self
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether training episodes are demonstrations, and not the policy's own."""
+        return self.algorithm == "sft" and self.demonstrations != "policy"
+
+    @property
+    def batch_groups(self) -> int:
+        """A demonstration comes out the same every time, so each is a draw of its own."""
+        return self.groups_per_step * (self.group_size if self.is_shown else 1)
+
+    def evaluates(self, step: int) -> bool:
+        return step in (0, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
+
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """`source` is a YAML file, a preset's name or a mapping. `overrides` has dotted keys."""
-    if source is None or isinstance(source, Mapping):
-        return Config.parse(with_overrides(source or {}, overrides), "config")
-    presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
-    path = Path(source).expanduser()
-    if path.is_dir() or not path.exists():
-        if str(source) not in presets:
-            raise ConfigError(f"{source}: no such file, and the presets are: {', '.join(presets)}")
-        path = presets[str(source)]
-    return Config.parse(with_overrides(read_yaml(path), overrides), str(source))
+    name = "config" if source is None or isinstance(source, Mapping) else str(source)
+    return Config.parse(with_overrides(_read(source or {}, ()), overrides), name)
+
+
+def _read(source: str | Path | Mapping[str, Any], above: tuple[Path, ...]) -> Mapping[str, Any]:
+    """The settings of `source` on top of those that it `extends`. `above` are the files that led here."""
+    if not isinstance(source, Mapping):
+        path = Path(source).expanduser()
+        if above:
+            path = above[-1].parent / path
+        if path.is_dir() or not path.exists():
+            presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+            if str(source) not in presets:
+                raise ConfigError(f"{source}: no such file, and the presets are: {', '.join(sorted(presets))}")
+            path = presets[str(source)]
+        if path.resolve() in above:
+            raise ConfigError(f"{path}: extends: it leads back to this file")
+        source, above = read_yaml(path), (*above, path.resolve())
+    own = {key: value for key, value in source.items() if key != "extends"}
+    if (base := source.get("extends")) is None:
+        return own
+    return merged(_read(str(base), above), own)  # type: ignore[no-any-return]

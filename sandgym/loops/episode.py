@@ -12,7 +12,7 @@ from sandgym.agents.base import Agent
 from sandgym.envs.env import Env, Limits
 from sandgym.envs.task import Task
 from sandgym.errors import GradingError, PolicyLimit, RunError, SandboxError, SandgymError
-from sandgym.policy.chat import Chat, Policy
+from sandgym.policy.chat import Chat, Speaker
 from sandgym.providers.base import Provider
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode, Outcome
@@ -22,15 +22,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """An episode to play. `step` is the number of updates behind its policy."""
+    """An episode to play. `step` is the number of updates behind its policy when it starts."""
 
     task: Task
     group: str
+    draw: int = 0
     member: int = 0
     seed: int = 0
     split: str = "eval"
     step: int = 0
-    policy: Policy | None = None
+    policy: Speaker | None = None
 
 
 @dataclass
@@ -72,7 +73,7 @@ class EpisodeRunner:
 
     async def _try(self, job: Job, retry: int) -> Episode:
         env = Env(job.task, self._provider, self._limits)
-        chat = Chat(job.policy, self._limits, env.clock, job.seed)
+        chat = (job.policy.chat if job.policy else Chat)(self._limits, env.clock, job.seed)
         progress, start = _Progress(), time.monotonic()
         try:
             async with self._quota.slot():
@@ -101,6 +102,7 @@ class EpisodeRunner:
             kind=job.task.kind,
             group=job.group,
             split=job.split,
+            draw=job.draw,
             step=job.step,
             outcome=progress.outcome,
             reason=progress.reason,

@@ -11,7 +11,7 @@ from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, RunError
 from sandgym.loops.config import Config
 from sandgym.loops.episode import EpisodeRunner, Job
-from sandgym.policy.chat import Policy
+from sandgym.policy.chat import Speaker
 from sandgym.policy.engine import derive_seed
 from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
@@ -30,6 +30,7 @@ class Rollouts:
         self._provider = Router(config.provider, config.images)
         self._quota = quota or Quota(config.concurrency)
         self._runner = EpisodeRunner(self.agent, self._provider, self._quota, config.limits, config.retries)
+        self._width = asyncio.Semaphore(config.concurrency)  # over all calls of `play`, whatever the quota allows
         self._aborts_in_a_row = 0
         self._warned: set[str] = set()
 
@@ -57,12 +58,13 @@ class Rollouts:
                     self._warned.add(warning)
                     log.warning(warning)
 
-    def group(self, task: Task, split: str, draw: int, size: int, policy: Policy | None, step: int = 0) -> list[Job]:
+    def group(self, task: Task, split: str, draw: int, size: int, policy: Speaker | None, step: int = 0) -> list[Job]:
         """`size` jobs on one task. The same draw has the same seeds at every step, so evaluations are comparable."""
         return [
             Job(
                 task=task,
                 group=f"{split}-{step}-{draw}",
+                draw=draw,
                 member=member,
                 seed=derive_seed(self._config.seed, split, draw, member),
                 split=split,
@@ -79,7 +81,8 @@ class Rollouts:
 
         async def work() -> None:
             for index, job in pending:
-                episodes[index] = await self._runner.run(job)
+                async with self._width:
+                    episodes[index] = await self._runner.run(job)
                 record(episodes[index])
                 self._count_abort(episodes[index])
 

@@ -11,6 +11,8 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.watcher import Recorder, Watcher
+from sandgym.policy.chat import Speaker
+from sandgym.policy.config import OpenAIConfig
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, check_unused
@@ -33,11 +35,9 @@ async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Q
         policy = None
         if uses_model(rollouts.agent) and config.model:
             watcher.phase(f"loading {config.model}")
-            from sandgym.loops.serving import serve
+            policy = await _speaker(config, config.model, stack)
 
-            policy = (await stack.enter_async_context(serve(config, config.model))).policy
-
-        recorder = Recorder(RunFolder.create(out, config.model_dump(mode="json")), watcher)
+        recorder = Recorder(stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"))), watcher)
         jobs = [
             job
             for draw, task in enumerate(tasks)
@@ -48,3 +48,15 @@ async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Q
         episodes = await rollouts.play(jobs, recorder.episode)
         recorder.metrics({"step": 0, **rollout_metrics(episodes), "seconds": time.monotonic() - start})
         return episodes
+
+
+async def _speaker(config: Config, model: str, stack: AsyncExitStack) -> Speaker:
+    if isinstance(config.engine, OpenAIConfig):
+        from sandgym.policy.openai import Endpoint
+
+        endpoint = Endpoint(config.engine, model, config.sampling.temperature)
+        stack.push_async_callback(endpoint.server.close)
+        return endpoint
+    from sandgym.loops.serving import serve
+
+    return (await stack.enter_async_context(serve(config, model))).policy

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,41 +12,63 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.policy import models
 from sandgym.policy.chat import Policy
+from sandgym.policy.config import EmbeddedConfig, VllmConfig
 from sandgym.policy.embedded.engine import EmbeddedEngine
+from sandgym.policy.sync import Probe, Sampler, Weights
+from sandgym.policy.vllm.engine import connect
+from sandgym.policy.vllm.launch import Needs
+from sandgym.trainer.memory import check_memory
 
 DEFAULT_CONTEXT = 8192
+# Rounding gives about 2e-6 and 0.05, and a stale cache or a wrong temperature 0.3 or more.
+GAP_LIMITS = {torch.float32: 0.002, torch.bfloat16: 0.2}
 
 
 @dataclass(frozen=True)
 class Served:
-    name: str
     policy: Policy
-    engine: EmbeddedEngine
+    sampler: Sampler
     tokenizer: Any
     device: torch.device
     dtype: torch.dtype
+    gap_limit: float
+
+    async def sync(self, weights: Weights, version: int) -> float:
+        """Returns the gap on a probe."""
+        probe = await asyncio.to_thread(Probe.of, weights, self.policy.template, self.policy.context, self.gap_limit)
+        return await self.sampler.sync(weights, version, probe)
 
 
 @asynccontextmanager
-async def serve(config: Config, name: str) -> AsyncIterator[Served]:
-    served = await asyncio.to_thread(_load, config, name)
-    try:
-        yield served
-    finally:
-        await asyncio.to_thread(served.engine.close)
-
-
-def _load(config: Config, name: str) -> Served:
+async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIterator[Served]:
+    engine, lora = config.engine, config.learner.lora
     device = models.pick_device(config.device)
     dtype = models.pick_dtype(config.dtype, device)
-    tokenizer = models.load_tokenizer(name)
-    model = models.load_model(name, dtype, device)
-    template = models.make_template(tokenizer, model, config.template_options)
-    longest = models.context_length(model)
+    shape, tokenizer = await asyncio.to_thread(lambda: (models.load_shape(name), models.load_tokenizer(name)))
+    template = await asyncio.to_thread(models.make_template, name, tokenizer, shape, config.template_options)
+    longest = models.context_length(shape)
     context = config.limits.context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
     if longest and context > longest:
         raise ConfigError(f"limits.context: {context} is more than the {longest} tokens that {name} takes")
-    engine = EmbeddedEngine(model, context, config.engine.cache_mb)
-    return Served(
-        name, Policy(engine, template, context, config.sampling.temperature), engine, tokenizer, device, dtype
-    )
+    if training:
+        elsewhere = isinstance(engine, VllmConfig) and bool(engine.urls or engine.gpus)
+        await asyncio.to_thread(check_memory, shape, config, dtype, device, sampler_here=not elsewhere)
+
+    async with AsyncExitStack() as stack:
+        sampler: Sampler
+        limit = GAP_LIMITS[dtype]
+        if isinstance(engine, VllmConfig):
+            sync = (engine.sync or ("lora" if lora else "folder")) if training else None
+            needs = Needs(
+                model=name, dtype=dtype, device=device, context=context, sync=sync, lora_rank=lora.rank if lora else 0
+            )
+            sampler = await stack.enter_async_context(connect(engine, needs, template))
+            limit = GAP_LIMITS[needs.server_dtype]
+        else:
+            assert isinstance(engine, EmbeddedConfig)
+            sampler = embedded = await asyncio.to_thread(
+                lambda: EmbeddedEngine(models.load_model(name, dtype, device), context, engine.cache_mb)
+            )
+            stack.push_async_callback(asyncio.to_thread, embedded.close)
+        policy = Policy(sampler, template, context, config.sampling.temperature)
+        yield Served(policy, sampler, tokenizer, device, dtype, config.max_logprob_gap or limit)

@@ -1,28 +1,23 @@
-"""`sandgym train`: sample groups, update, sync, and evaluate now and then."""
+"""`sandgym train`: check everything, put the parts together, and hand them to the training loop."""
 
 import asyncio
 import logging
-import random
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sandgym.agents.base import uses_model
 from sandgym.envs.sources import load_tasks
-from sandgym.envs.task import Task
-from sandgym.errors import ConfigError, RunError
+from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
+from sandgym.loops.demonstrations import Demonstrations
+from sandgym.loops.resume import Start, check_changes, find_start, rewind
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.watcher import Recorder, Watcher
-from sandgym.policy.engine import derive_seed
-from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
-from sandgym.records import Episode, Group
+from sandgym.runs.checkpoints import Progress
 from sandgym.runs.folder import RunFolder, check_unused
-from sandgym.runs.summary import eval_metrics, rollout_metrics
 
 if TYPE_CHECKING:
     from sandgym.loops.serving import Served
@@ -31,138 +26,92 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-async def train_policy(config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None) -> RunFolder:
-    check_unused(out)
-    async with Rollouts(config, quota) as rollouts:
-        return await _train(config, out, watcher, rollouts)
+async def train_policy(
+    config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None, *, resume: bool = False
+) -> RunFolder:
+    async with AsyncExitStack() as stack:
+        rollouts = await stack.enter_async_context(Rollouts(config, quota))
+        model = _check_trainable(config, rollouts)
+        if folder := _folder_to_resume(out, resume):
+            stack.enter_context(folder.held())
+            check_changes(folder, config)
+
+        tasks = load_tasks(config.tasks)
+        held_out = (load_tasks(config.eval.tasks) if config.eval.tasks else tasks).listed("eval", config.eval.count)
+        if tasks.fixed and not config.eval.tasks:
+            log.warning("eval.tasks is not set, so task folders are evaluated on what they are trained on")
+        if shown := Demonstrations(config, rollouts.agent, tasks) if config.is_shown else None:
+            tasks = shown.tasks
+        start = await asyncio.to_thread(find_start, config, folder, digest := tasks.digest(config.seed))
+        widest = config.groups_per_step * config.group_size * (config.max_staleness + 1)
+        first = tasks.listed("train", config.groups_per_step, config.seed)
+        await rollouts.prepare([*first, *held_out], max(widest, len(held_out)))
+
+        watcher.phase(f"loading {model}")
+        # Late, so that a bad config is refused before torch loads.
+        from sandgym.loops.serving import serve
+        from sandgym.loops.training import Training
+
+        served = await stack.enter_async_context(serve(config, model, training=True))
+        learner = await asyncio.to_thread(_make_learner, config, model, served, start)
+        progress = start.progress if start else Progress()
+        progress = replace(progress, cursor=replace(progress.cursor, tasks=digest))
+        probe_gap = await served.sync(learner.network, progress.step)  # tries the transport before a folder is made
+
+        if folder:
+            log.info("resuming %s at step %d", folder.path, progress.step)
+            has_line = rewind(folder, config, progress)
+        else:
+            folder, has_line = stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"))), False
+        recorder = Recorder(folder, watcher)
+        training = Training(config, rollouts, served, learner, recorder, tasks, held_out, shown, probe_gap)
+        await training.run(progress, has_line)
+    return folder
 
 
-async def _train(config: Config, out: Path | None, watcher: Watcher, rollouts: Rollouts) -> RunFolder:
+def _check_trainable(config: Config, rollouts: Rollouts) -> str:
+    if config.engine.name == "openai":
+        raise ConfigError(
+            "engine: openai cannot train, as it gives text without exact tokens and takes no new weights; "
+            "use vllm or embedded"
+        )
     if config.model is None:
         raise ConfigError("model: required; give a Hugging Face name or a folder")
-    if config.sampling.temperature == 0:
+    if config.sampling.temperature == 0 and config.algorithm != "sft":
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all alike, and teach nothing; raise it")
     if not uses_model(rollouts.agent):
         raise ConfigError(f"agent: '{config.agent.name}' uses no model, so there is nothing to train; use 'bash'")
-    tasks = load_tasks(config.tasks)
-    held_out = (load_tasks(config.eval.tasks) if config.eval.tasks else tasks).listed("eval", config.eval.count)
-    widest = max(config.groups_per_step * config.group_size, len(held_out))
-    await rollouts.prepare([*tasks.listed("train", config.groups_per_step, config.seed), *held_out], widest)
-    if tasks.fixed and not config.eval.tasks:
-        log.warning("eval.tasks is not set, so task folders are evaluated on what they are trained on")
+    return config.model
 
-    watcher.phase(f"loading {config.model}")
-    # Late, so that a bad config is refused before torch loads.
+
+def _folder_to_resume(out: Path | None, resume: bool) -> RunFolder | None:
+    if resume and not out:
+        raise ConfigError("--resume needs --out, the folder of the run to continue")
+    if resume and out and (out / "config.yaml").exists():
+        folder = RunFolder.open(out)
+        if any("episodes" in line and not line["step"] for line in folder.metrics()[:1]):
+            raise ConfigError(f"--resume: {out} holds an evaluation by `sandgym run`, and no training")
+        return folder
+    check_unused(out, "it holds no run to resume" if resume else "choose a new folder, or continue it with --resume")
+    if resume:
+        log.info("there is no run in %s yet, so this one starts from the beginning", out)
+    return None
+
+
+def _make_learner(config: Config, name: str, served: "Served", start: Start | None) -> "Learner":
     import torch
 
-    from sandgym.loops.serving import serve
     from sandgym.policy.models import load_model
     from sandgym.trainer.learner import Learner
+    from sandgym.trainer.network import Network
 
-    async with serve(config, config.model) as served:
-        master = await asyncio.to_thread(load_model, config.model, torch.float32, served.device)
-        learner = Learner(master, config.learner, served.dtype, config.sampling.temperature)
-        if not learner.packs_trees:
-            log.warning("%s cannot take a tree mask, so it samples and trains one row at a time", config.model)
-        recorder = Recorder(RunFolder.create(out, config.model_dump(mode="json")), watcher)
-        await _Training(
-            config, rollouts, served, learner, recorder, enumerate(tasks.draws(config.seed)), held_out
-        ).run()
-    return recorder.folder
-
-
-@dataclass
-class _Training:
-    config: Config
-    rollouts: Rollouts
-    served: "Served"
-    learner: "Learner"
-    recorder: Recorder
-    draws: Iterator[tuple[int, Task]]
-    held_out: Sequence[Task]
-    step: int = 0  # updates done
-
-    async def run(self) -> None:
-        try:
-            self.recorder.metrics({"step": 0, **await self._evaluate()})
-            while self.step < self.config.steps:
-                await self._iterate()
-        except BaseException:
-            if self.step:  # whatever ended the run, its updates are kept
-                await to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
-            raise
-        await to_the_end(self._save(self.recorder.folder.checkpoint()))
-
-    async def _iterate(self) -> None:
-        start = time.monotonic()
-        episodes = await self._sample()
-        metrics = {"step": self.step + 1, **rollout_metrics(episodes), "rollout_seconds": time.monotonic() - start}
-        try:
-            await to_the_end(self._update(episodes, metrics))
-            metrics["seconds"] = time.monotonic() - start
-            if self._every(self.config.checkpoint_every):
-                await to_the_end(self._save(self.recorder.folder.checkpoint(self.step)))
-            if self._every(self.config.eval_every) or self.step == self.config.steps:
-                metrics |= await self._evaluate()
-        finally:
-            if metrics["step"] == self.step:  # each update that was applied has its line, also after Ctrl-C
-                self.recorder.metrics(metrics)
-
-    async def _sample(self) -> list[Episode]:
-        draws = list(islice(self.draws, self.config.groups_per_step))
-        await self.rollouts.check(task for _, task in draws)
-        size, policy = self.config.group_size, self.served.policy
-        jobs = [
-            job for draw, task in draws for job in self.rollouts.group(task, "train", draw, size, policy, self.step)
-        ]
-        self.recorder.phase(f"step {self.step + 1}/{self.config.steps}: sampling", len(jobs))
-        return await self.rollouts.play(jobs, self.recorder.episode)
-
-    async def _update(self, episodes: list[Episode], metrics: dict[str, Any]) -> None:
-        self.recorder.phase(f"step {self.step + 1}/{self.config.steps}: updating")
-        start = time.monotonic()
-        if self.config.shuffle_rewards:
-            episodes = _with_shuffled_rewards(episodes, derive_seed(self.config.seed, "shuffle", self.step))
-        size = self.config.group_size
-        groups = [Group(tuple(episodes[first : first + size])) for first in range(0, len(episodes), size)]
-        versions = {
-            v for episode in episodes for segment in episode.trajectory.segments for v in segment.versions or ()
-        }
-        metrics["staleness_max"] = self.step - min(versions, default=self.step)
-        lr = self.config.learner.rate(self.step + 1, self.config.steps)
-        metrics |= await asyncio.to_thread(self.learner.update, groups, lr)
-        self.step += 1
-        await self.served.engine.load_weights(self.learner.model.state_dict(), self.step)
-        metrics["update_seconds"] = time.monotonic() - start
-
-    async def _evaluate(self) -> dict[str, Any]:
-        start = time.monotonic()
-        policy = self.served.policy
-        if self.config.eval.temperature is not None:
-            policy = replace(policy, temperature=self.config.eval.temperature)
-        jobs = [
-            job
-            for draw, task in enumerate(self.held_out)
-            for job in self.rollouts.group(task, "eval", draw, 1, policy, self.step)
-        ]
-        self.recorder.phase(f"step {self.step}/{self.config.steps}: evaluating", len(jobs))
-        episodes = await self.rollouts.play(jobs, self.recorder.episode)
-        if all(episode.outcome == "aborted" for episode in episodes):
-            raise RunError(f"every evaluation episode aborted; the last, {episodes[-1].task}: {episodes[-1].reason}")
-        return {**eval_metrics(episodes), "eval_seconds": time.monotonic() - start}
-
-    async def _save(self, folder: Path) -> None:
-        from sandgym.trainer.checkpoints import save_checkpoint
-
-        if not folder.exists():
-            self.recorder.phase(f"saving {folder}")
-            await asyncio.to_thread(save_checkpoint, folder, self.learner.model, self.served.tokenizer, self.step)
-
-    def _every(self, period: int) -> bool:
-        return period > 0 and self.step % period == 0
-
-
-def _with_shuffled_rewards(episodes: list[Episode], seed: int) -> list[Episode]:
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    random.Random(seed).shuffle(rewards)
-    return [episode if episode.reward is None else replace(episode, reward=rewards.pop()) for episode in episodes]
+    # Under LoRA the model's own weights are frozen, and need no float32 copy.
+    model = load_model(name, served.dtype if config.learner.lora else torch.float32, served.device)
+    learner = Learner(
+        Network(model, served.dtype, config.learner.lora, config.seed), config, config.sampling.temperature
+    )
+    if not learner.scorer.packs_trees:
+        log.warning("%s cannot take a tree mask, so its rows go through it one at a time", name)
+    if start:
+        start.load(learner)
+    return learner

@@ -1,9 +1,10 @@
 """One episode's conversation with the policy, recorded as the exact tokens that it saw and sampled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from sandgym.envs.clock import Clock
 from sandgym.envs.env import Limits
@@ -12,17 +13,7 @@ from sandgym.policy.engine import Completion, Engine, Request, derive_seed
 from sandgym.records import Message, Segment, Trajectory
 
 if TYPE_CHECKING:
-    from sandgym.policy.template import Encoded, Template
-
-
-@dataclass(frozen=True)
-class Policy:
-    """A model that can be talked to, in prompts and replies of up to `context` tokens together."""
-
-    engine: Engine
-    template: "Template"
-    context: int
-    temperature: float
+    from sandgym.policy.template import Template
 
 
 @dataclass(frozen=True)
@@ -46,11 +37,12 @@ class _History:
 
 
 class Chat:
-    def __init__(self, policy: Policy | None, limits: Limits, clock: Clock, seed: int) -> None:
-        self._policy, self._limits, self._clock, self._seed = policy, limits, clock, seed
+    """The record and the budget. A policy's own kind of chat adds the replies."""
+
+    def __init__(self, limits: Limits, clock: Clock, seed: int) -> None:
+        self._limits, self._clock, self._seed = limits, clock, seed
         self._segments: list[Segment] = []
         self._history = _History()
-        self._calls = 0
         self._spent = 0  # with what the calls under way may still use
 
     @property
@@ -62,47 +54,10 @@ class Chat:
 
         Raises PolicyLimit when the context or the episode's tokens are used up.
         """
-        if self._policy is None:
-            raise EngineError("the agent asked for a reply, but declares uses_model = False")
-        policy, messages = self._policy, tuple(messages)
-        parent, fresh = self._continuation(policy.template, messages)
-        prompt = (*self.trajectory.ids(parent), *fresh.ids)
-        if len(prompt) >= policy.context and not self._segments:  # the policy has had no chance
-            raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
-        allowance = self._allowance(policy.context - len(prompt))
-        self._calls += 1
-        request = Request(
-            prompt=prompt,
-            max_tokens=allowance,
-            stop=policy.template.stop,
-            temperature=policy.temperature,
-            seed=derive_seed(self._seed, self._calls),
-        )
-        self._spent += allowance
-        try:
-            with self._clock.paused("sampling"):
-                completion = await policy.engine.generate(request)
-        finally:
-            self._spent -= allowance
-        _check(completion)
-        self._spent += len(completion.ids)
+        raise EngineError("the agent asked for a reply, but declares uses_model = False")
 
-        ids = completion.ids
-        reply = Reply(
-            policy.template.decode(ids[:-1] if ids and ids[-1] in request.stop else ids), completion.finish == "length"
-        )
-        self._segments.append(Segment(parent, fresh.ids, fresh.text))
-        self._segments.append(
-            Segment(len(self._segments) - 1, ids, reply.text, completion.logprobs, completion.versions)
-        )
-        node = self._history
-        for message in (*messages, reply.message):
-            node = node.following.setdefault(message, _History())
-        node.segment = len(self._segments) - 1
-        return reply
-
-    def _continuation(self, template: "Template", messages: Sequence[Message]) -> tuple[int | None, "Encoded"]:
-        """The segment to go on from, if any, and the tokens to add to it."""
+    def _recall(self, messages: Sequence[Message]) -> tuple[int | None, int]:
+        """The last sampled segment in `messages`, if any, and how many of them it covers."""
         node, parent, known = self._history, None, 0
         for count, message in enumerate(messages, 1):
             if message not in node.following:
@@ -110,17 +65,94 @@ class Chat:
             node = node.following[message]
             if node.segment is not None:
                 parent, known = node.segment, count
-        if parent is not None and (bridge := template.bridge(self._segments[parent].ids, messages[known:])):
-            return parent, bridge
-        return None, template.start(messages)
+        return parent, known
 
-    def _allowance(self, room: int) -> int:
+    @contextmanager
+    def _sampling(self, room: int) -> Iterator[int]:
+        """The tokens that a reply may have, held back from other calls while it is sampled."""
         if room <= 0:
             raise PolicyLimit("context")
         left = room if self._limits.tokens is None else self._limits.tokens - self._spent
         if left <= 0:
             raise PolicyLimit("tokens")
-        return min(self._limits.tokens_per_turn, room, left)
+        allowance = min(self._limits.tokens_per_turn, room, left)
+        self._spent += allowance
+        try:
+            with self._clock.paused("sampling"):
+                yield allowance
+        finally:
+            self._spent -= allowance
+
+    def _record(
+        self,
+        messages: Sequence[Message],
+        reply: Reply,
+        parent: int | None,
+        text: str,
+        ids: tuple[int, ...] = (),
+        sampled: Completion | None = None,
+    ) -> None:
+        """`text` and `ids` lead from segment `parent` up to the reply."""
+        self._segments.append(Segment(parent, ids, text))
+        tokens, logprobs, versions = (sampled.ids, sampled.logprobs, sampled.versions) if sampled else ((), (), ())
+        self._segments.append(Segment(len(self._segments) - 1, tokens, reply.text, logprobs, versions))
+        node = self._history
+        for message in (*messages, reply.message):
+            node = node.following.setdefault(message, _History())
+        node.segment = len(self._segments) - 1
+
+
+class Speaker(Protocol):
+    def chat(self, limits: Limits, clock: Clock, seed: int) -> Chat: ...
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A model that can be talked to, in prompts and replies of up to `context` tokens together."""
+
+    engine: Engine
+    template: "Template"
+    context: int
+    temperature: float
+
+    def chat(self, limits: Limits, clock: Clock, seed: int) -> Chat:
+        return _TokenChat(self, limits, clock, seed)
+
+
+class _TokenChat(Chat):
+    def __init__(self, policy: Policy, limits: Limits, clock: Clock, seed: int) -> None:
+        super().__init__(limits, clock, seed)
+        self._policy, self._calls = policy, 0
+
+    async def complete(self, messages: Sequence[Message]) -> Reply:
+        policy, template, messages = self._policy, self._policy.template, tuple(messages)
+        parent, known = self._recall(messages)
+        fresh = None if parent is None else template.bridge(self._segments[parent].ids, messages[known:])
+        if fresh is None:
+            parent, fresh = None, template.start(messages)
+        prompt = (*self.trajectory.ids(parent), *fresh.ids)
+        if len(prompt) >= policy.context and not self._segments:  # the policy has had no chance
+            raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
+        with self._sampling(room=policy.context - len(prompt)) as allowance:
+            self._calls += 1
+            request = Request(
+                prompt=prompt,
+                max_tokens=allowance,
+                stop=template.stop,
+                temperature=policy.temperature,
+                seed=derive_seed(self._seed, self._calls),
+                episode=self._seed,
+                turn=self._calls - 1,
+            )
+            completion = await policy.engine.generate(request)
+        _check(completion)
+        ids = completion.ids
+        self._spent += len(ids)
+        reply = Reply(
+            template.decode(ids[:-1] if ids and ids[-1] in request.stop else ids), completion.finish == "length"
+        )
+        self._record(messages, reply, parent, fresh.text, fresh.ids, completion)
+        return reply
 
 
 def _check(completion: Completion) -> None:

@@ -7,13 +7,15 @@ from typing import Literal, Protocol
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """A temperature of 0 is greedy, with untempered log-probs."""
+    """A temperature of 0 is greedy, with untempered log-probs. `episode` is the same for all of one episode's turns."""
 
     prompt: tuple[int, ...]
     max_tokens: int
     stop: frozenset[int]
     temperature: float
     seed: int
+    episode: int = 0
+    turn: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,14 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -43,6 +50,11 @@ def load_tokenizer(name: str) -> Any:
     return _pretrained(AutoTokenizer, name)
 
 
+def load_shape(name: str) -> Any:
+    """The model's config, which tells its size and limits without its weights."""
+    return _pretrained(AutoConfig, name)
+
+
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Model:
     model = _pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
     if device.type == "cpu" and model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
@@ -72,13 +84,16 @@ def _grouped_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-def make_template(tokenizer: Any, model: Model, options: Mapping[str, Any]) -> Template:
-    stop = model.generation_config.eos_token_id
+def make_template(name: str, tokenizer: Any, shape: Any, options: Mapping[str, Any]) -> Template:
+    try:
+        stop = _pretrained(GenerationConfig, name).eos_token_id
+    except ConfigError:  # the file is optional
+        stop = GenerationConfig.from_model_config(shape).eos_token_id
     return Template(tokenizer, options, [stop] if isinstance(stop, int) else stop or ())
 
 
-def context_length(model: Model) -> int | None:
-    config = model.config.get_text_config()
+def context_length(shape: Any) -> int | None:
+    config = shape.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Past its original length LongRoPE changes every position's encoding, so cached tokens would no longer match.
     switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

@@ -52,7 +52,10 @@ class Template:
             raise ConfigError(f"model: the chat template of {tokenizer.name_or_path} does not take plain text")
         ending = self._special.match(finished.partition(MARK)[2].lstrip())
         ends = (*stop, tokenizer.eos_token_id, self._controls[ending[0]] if ending else None)
-        self.stop = frozenset(token for token in ends if token is not None)
+        known = [token for token in ends if token is not None]
+        if not known:
+            raise ConfigError(f"model: {tokenizer.name_or_path} has no token that ends a reply")
+        self.stop, self.end = frozenset(known), known[-1]
 
     def start(self, messages: Sequence[Message]) -> Encoded:
         """A whole conversation, up to where the next reply begins."""
@@ -77,6 +80,10 @@ class Template:
             return Encoded(whole.ids[1:], whole.text[len(ending) :])
         return self._encode(text)
 
+    def encode(self, text: str) -> tuple[int, ...]:
+        """Control tokens in `text` are taken as such."""
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
@@ -93,7 +100,7 @@ class Template:
 
     def _encode(self, text: str) -> Encoded:
         if MARK not in text:
-            return Encoded(tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False)), text)
+            return Encoded(self.encode(text), text)
         ids: list[int] = []
         for piece in self._any_control.split(text):
             ids += [self._controls[piece]] if piece in self._controls else self._encode_plain(_unescaped(piece))

@@ -28,6 +28,7 @@ concurrency: 50
 steps: 25
 groups_per_step: 5
 group_size: 8
+max_refills: 0
 learner:
   lr: 2.0e-5
   final_lr_ratio: 0.25

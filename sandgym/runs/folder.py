@@ -1,11 +1,12 @@
 """The run folder: config.yaml, episodes.jsonl, metrics.jsonl and checkpoints/."""
 
+import fcntl
 import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,9 +17,11 @@ from pydantic import TypeAdapter
 
 from sandgym.errors import ConfigError, RunError
 from sandgym.records import Episode
+from sandgym.runs import checkpoints
 from sandgym.settings import read_yaml
 
 FORMAT_VERSION = 1
+LOGS = "episodes.jsonl", "metrics.jsonl"
 SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials|authorization)$", re.IGNORECASE)
 
 
@@ -36,9 +39,9 @@ def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_unused(out: Path | None) -> None:
-    if out and out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise ConfigError(f"--out: {out} exists, and a run never overwrites; choose a new folder")
+def check_unused(out: Path | None, way_out: str = "choose a new folder") -> None:
+    if out and out.exists() and not (out.is_dir() and all(path.match(".config.yaml.new") for path in out.iterdir())):
+        raise ConfigError(f"--out: {out} exists, and a run never overwrites; {way_out}")
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,18 @@ class RunFolder:
     path: Path
 
     @staticmethod
-    def create(out: Path | None, config: Mapping[str, Any]) -> "RunFolder":
-        """With no `out`, a new folder under ./runs."""
-        check_unused(out)
+    @contextmanager
+    def create(out: Path | None, config: Mapping[str, Any]) -> Iterator["RunFolder"]:
+        """A new folder, held while it is written. With no `out`, it is under ./runs."""
         try:
-            path = out or _new_folder(Path("runs"))
-            (path / "checkpoints").mkdir(parents=True)
-            with (path / "config.yaml").open("x", encoding="utf-8") as file:
-                stored = {**without_secrets(config), "format_version": FORMAT_VERSION}
-                yaml.safe_dump(stored, file, sort_keys=False, allow_unicode=True)
-            (path / "episodes.jsonl").touch()
-            (path / "metrics.jsonl").touch()
+            folder = RunFolder(out or _new_folder(Path("runs")))
+            folder.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(f"--out: cannot make {error.filename}: {error.strerror}") from None
-        return RunFolder(path)
+        with folder.held():
+            check_unused(folder.path)
+            folder.furnish(config)
+            yield folder
 
     @staticmethod
     def open(path: str | Path) -> "RunFolder":
@@ -68,9 +69,35 @@ class RunFolder:
             raise ConfigError(f"{path}: its format_version is {version}, and this sandgym reads {FORMAT_VERSION}")
         return RunFolder(Path(path))
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """One writer at a time. The lock dies with its process."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some network file systems have no locks
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise ConfigError(f"--out: a run is still going on in {self.path}") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def furnish(self, config: Mapping[str, Any]) -> None:
+        """Store `config`, and make whatever else is missing."""
+        stored = {**without_secrets(config), "format_version": FORMAT_VERSION}
+        with self._replacing("config.yaml") as new:
+            new.write_text(yaml.safe_dump(stored, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        (self.path / "checkpoints").mkdir(exist_ok=True)
+        for name in LOGS:
+            (self.path / name).touch()
+
     def checkpoint(self, step: int | None = None) -> Path:
         """The folder of the model after `step` updates, or of the final one."""
-        return self.path / "checkpoints" / ("final" if step is None else f"step-{step:06}")
+        final = self.path / "checkpoints/final"
+        if step is None or (final.exists() and checkpoints.read_manifest(final).progress.step == step):
+            return final
+        return final.with_name(f"step-{step:06}")
 
     def add_episode(self, episode: Episode) -> None:
         self._append("episodes.jsonl", episode_json(episode))
@@ -84,6 +111,28 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._lines("metrics.jsonl")]
 
+    def set_aside(self, name: str, keep: Callable[[dict[str, Any]], bool]) -> None:
+        """Move the other lines of a log to the file of that name under undone/."""
+        with self._replacing(name) as new, new.open("w") as kept:
+            for line in self._lines(name):
+                if keep(json.loads(line)):
+                    kept.write(line)
+                else:
+                    (self.path / "undone").mkdir(exist_ok=True)
+                    with (self.path / "undone" / name).open("a") as undone:
+                        undone.write(line)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        new = self.path / f".{name}.new"
+        try:
+            yield new
+            checkpoints.flush(new)
+            new.replace(self.path / name)
+        except OSError as error:
+            new.unlink(missing_ok=True)
+            raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
+
     def _append(self, name: str, line: str) -> None:
         path, size = self.path / name, None
         try:
@@ -96,8 +145,9 @@ class RunFolder:
             raise RunError(f"cannot write {path}: {error.strerror}") from error
 
     def _lines(self, name: str) -> Iterator[str]:
-        with (self.path / name).open() as file:
-            yield from (line for line in file if line.endswith("\n"))  # a crash can cut the last one short
+        # A crash can come before the file is made, or cut its last line short.
+        with suppress(FileNotFoundError), (self.path / name).open() as file:
+            yield from (line for line in file if line.endswith("\n"))
 
 
 def _new_folder(parent: Path) -> Path:

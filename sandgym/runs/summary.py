@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sandgym.records import Episode
+from sandgym.records import Episode, Group
+from sandgym.trainer.advantages import trainable
+from sandgym.trainer.config import Algorithm
 
 
 def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -21,6 +23,18 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         metrics["reward_mean"] = statistics.fmean(rewards)
         metrics["success"] = sum(episode.solved for episode in episodes) / len(rewards)
     return metrics
+
+
+def batch_metrics(groups: Sequence[Group], algorithm: Algorithm, version: int) -> dict[str, Any]:
+    """Of the batch that updates the weights of `version`. Rewards count whether their group is trained or not."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    segments = [
+        segment for episode in episodes if episode.reward is not None for segment in episode.trajectory.segments
+    ]
+    oldest = min((min(segment.versions) for segment in segments if segment.versions), default=version)
+    trained = sum(bool(trainable(group, algorithm)) for group in groups)
+    counts = {"groups_trained": trained, "groups_dropped": len(groups) - trained, "staleness_max": version - oldest}
+    return rollout_metrics(episodes) | counts
 
 
 def eval_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -1,111 +1,142 @@
-"""GRPO updates on float32 master weights."""
+"""One step's updates: groups of episodes in, new weights and metrics out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+import copy
+import logging
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sandgym.errors import RunError
-from sandgym.policy.models import Model, additive_mask, logits_at, takes_tree_mask
-from sandgym.records import Group
-from sandgym.trainer.advantages import grpo_advantages
-from sandgym.trainer.config import LearnerConfig
-from sandgym.trainer.losses import clipped_policy_loss
-from sandgym.trainer.packing import Pack, Sample, pack
+from sandgym.policy.engine import derive_seed
+from sandgym.records import Episode, Group
+from sandgym.trainer.advantages import group_advantages, trainable
+from sandgym.trainer.batch import Batch
+from sandgym.trainer.config import Recipe
+from sandgym.trainer.losses import episode_mean
+from sandgym.trainer.network import Network, ValueHead
+from sandgym.trainer.objective import Objective
+from sandgym.trainer.packing import Sample
+from sandgym.trainer.scoring import Scorer
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Pass:
-    """What a pass over a batch found. `packed_tokens` were computed, for `trained_tokens` loss terms."""
-
-    loss: float
-    logprob_gap: float
-    trained_tokens: int
-    packed_tokens: int
-
-
-def samples_of(groups: Sequence[Group]) -> list[Sample]:
-    samples = []
-    for group in groups:
-        advantages = grpo_advantages([episode.reward for episode in group.episodes])
-        for episode, advantage in zip(group.episodes, advantages, strict=True):
-            if advantage is not None:
-                samples += [Sample(row, advantage) for row in episode.trajectory.rows()]
-    return samples
+GapCheck = Callable[[list[float]], float]
+"""Given each current token's gap between sampler and trainer, returns the figure to log, or raises."""
 
 
 class Learner:
-    def __init__(self, model: Model, config: LearnerConfig, dtype: torch.dtype, temperature: float) -> None:
-        self.model = model
-        self.packs_trees = takes_tree_mask(model)
-        self._config, self._dtype, self._temperature = config, dtype, temperature
-        self._optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
+    def __init__(self, network: Network, recipe: Recipe, temperature: float) -> None:
+        self.network, self._recipe = network, recipe
+        self._temperature = 1.0 if recipe.algorithm == "sft" else temperature
+        self.scorer = self._reference = Scorer(network.model, recipe.learner, network.dtype)
+        if recipe.loss.kl and not network.adapters:
+            frozen = copy.deepcopy(network.model).requires_grad_(False)
+            for parameter in frozen.parameters():  # and not the buffers, whose position tables need their precision
+                parameter.data = parameter.data.to(network.dtype)
+            self._reference = Scorer(frozen, recipe.learner, network.dtype)
+        self.critic = ValueHead(network.model) if recipe.algorithm == "ppo" else None
+        self.parameters = {name: p for name, p in network.model.named_parameters() if p.requires_grad}
+        groups = [{"params": list(self.parameters.values()), "scale": 1.0}]
+        if self.critic:
+            self.parameters |= dict(self.critic.named_parameters("critic"))
+            groups.append({"params": list(self.critic.parameters()), "scale": recipe.ppo.value_lr / recipe.learner.lr})
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.learner.weight_decay, fused=True)
+        self.half_updated = False  # a step failed after some of its mini-batches, so the weights belong to no step
 
-    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
-        """One optimizer step, and its metrics. Episodes with no advantage give no gradient, and are left out."""
-        samples = samples_of(groups)
-        useful = [sample for sample in samples if sample.advantage]
-        if not useful:
-            # Adam's momentum alone must not move the weights. The gap is still worth knowing.
-            with torch.no_grad():
-                gap = {"logprob_gap": self.accumulate(samples[:1]).logprob_gap} if samples else {}
-            return {**gap, "lr": lr, "grad_norm": 0.0, "trained_tokens": 0}
-        found = self.accumulate(useful)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._config.max_grad_norm, foreach=True)
-        if not norm.isfinite():
-            raise RunError("the gradient is not finite, and was not applied; try a lower lr, or dtype=float32")
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return {**vars(found), "lr": lr, "grad_norm": norm.item()}
-
-    def accumulate(self, samples: Sequence[Sample]) -> Pass:
-        """Add the gradient of the mean loss over all of the samples' tokens, however they are split into passes."""
-        total = sum(len(sample.row.positions) for sample in samples)
-        loss_sum = gap_sum = 0.0
-        packed = 0
-        for batch in pack(samples, self._config.micro_batch_tokens, tree=self.packs_trees):
-            at, tokens, old, advantages = (
-                torch.tensor(column, device=self.model.device) for column in zip(*batch.terms, strict=True)
-            )
-            with self._recomputing(len(batch.ids) > self._config.micro_batch_tokens):
-                logprobs = self._logprobs(batch, at, tokens)
-                loss = clipped_policy_loss(logprobs, old, advantages, self._config.clip).sum() / total
-                if loss.requires_grad:
-                    loss.backward()
-            loss_sum += loss.item()
-            gap_sum += (logprobs.detach() - old).abs().sum().item()
-            packed += len(batch.ids)
-        return Pass(loss_sum, gap_sum / total, total, packed)
-
-    def _logprobs(self, batch: Pack, at: Tensor, tokens: Tensor) -> Tensor:
-        device = self.model.device
-        inputs = {"input_ids": torch.tensor([batch.ids], device=device)}
-        if not batch.is_one_row:
-            index = torch.arange(len(batch.ids), device=device)
-            visible = (index[:, None] >= index) & (index[:, None] < torch.tensor(batch.ends, device=device))
-            inputs["attention_mask"] = additive_mask(visible, self._dtype)
-            inputs["position_ids"] = torch.tensor([batch.positions], device=device)
-        places, place_of = at.unique(return_inverse=True)
-        with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
-            logits = logits_at(self.model, places, **inputs, use_cache=False)
-        return torch.log_softmax(logits / self._temperature, -1)[place_of, tokens]
-
-    @contextmanager
-    def _recomputing(self, wanted: bool) -> Iterator[None]:
-        """A row that is over the budget keeps one layer's activations at a time, and computes them twice."""
-        layers = [m for m in self.model.modules() if wanted and isinstance(m, GradientCheckpointingLayer)]
-        # transformers' own switch works only in training mode, which would also turn dropout on.
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def update(self, groups: Sequence[Group], version: int, lr: float, check_gap: GapCheck) -> dict[str, float]:
+        """Move on from the weights of `version`. Nothing changes if `check_gap` raises."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["scale"]
         try:
-            yield
+            metrics = self._update(groups, version, check_gap)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "the GPU ran out of memory; lower learner.micro_batch_tokens or limits.context, or set "
+                "learner.gradient_checkpointing or learner.lora"
+            ) from error
         finally:
-            for layer in layers:
-                del layer.forward
+            self.optimizer.zero_grad()
+        self.half_updated = False
+        metrics["lr"] = self.optimizer.param_groups[0]["lr"]
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def _update(self, groups: Sequence[Group], version: int, check_gap: GapCheck) -> dict[str, float]:
+        recipe, config = self._recipe, self._recipe.learner
+        chosen = [trainable(group, recipe.algorithm) for group in groups]
+        batch = Batch.of([episode for episodes in chosen for episode in episodes], self.network.model.device)
+        if not len(batch.episode):  # Adam's momentum alone must not move the weights
+            return {"logprob_gap": check_gap([]), "grad_norm": 0.0, "trained_tokens": 0}
+        objective = Objective(batch, recipe)
+        # With a single update, its own pass gives the old log-probs, unless whole episodes are needed first.
+        ahead = config.epochs * config.mini_batches > 1 or recipe.rho.level == "sequence" or self.critic is not None
+        self._prepare(batch, objective, chosen, ahead)
+
+        rng = random.Random(derive_seed(recipe.seed, "mini-batches", version))
+        metrics: dict[str, float] = {"trained_tokens": len(batch.episode), "packed_tokens": 0, "skipped_updates": 0}
+        losses, norms = [], []
+        for samples in (part for _ in range(config.epochs) for part in batch.mini_batches(config.mini_batches, rng)):
+            loss, computed = self._accumulate(batch, objective, samples, ahead)
+            metrics["packed_tokens"] += computed
+            if "logprob_gap" not in metrics:
+                current = (batch.versions == version) & (recipe.algorithm != "sft")
+                metrics["logprob_gap"] = check_gap((objective.old - batch.sampler_logprobs)[current].abs().tolist())
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), config.max_grad_norm, foreach=True).item()
+            if math.isfinite(norm):
+                self.half_updated = True
+                self.optimizer.step()
+                losses.append(loss)
+                norms.append(norm)
+            else:
+                log.warning("a gradient of step %d is not finite, and was not applied", version + 1)
+                metrics["skipped_updates"] += 1
+            self.optimizer.zero_grad()
+        if norms:
+            metrics |= {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms)}
+        return metrics | objective.metrics()
+
+    def _prepare(self, batch: Batch, objective: Objective, groups: list[list[Episode]], ahead: bool) -> None:
+        """Give `objective` all that stays fixed through the step."""
+        samples = [sample for rows in batch.samples for sample in rows]
+        rewards = [[episode.reward or 0.0 for episode in episodes] for episodes in groups]
+        if self._recipe.loss.kl:
+            with self.network.adapters.disable_adapter() if self.network.adapters else nullcontext():
+                objective.reference, _ = self._score(self._reference, batch, samples)
+        if ahead:
+            logprobs, values = self._score(self.scorer, batch, samples)
+            objective.note_old(batch.index(samples), logprobs)
+        if self.critic:
+            objective.note_values(values, [reward for group in rewards for reward in group])
+        else:
+            advantages = [a for group in rewards for a in group_advantages(group, self._recipe.loss.advantage)]
+            objective.advantages = objective.old.new_tensor(advantages)[batch.episode]
+
+    def _accumulate(self, batch: Batch, objective: Objective, samples: list[Sample], ahead: bool) -> tuple[float, int]:
+        """Add a mini-batch's gradient. Returns its loss, and the tokens computed."""
+        objective.begin_mini_batch(batch.index(samples))
+        if self._recipe.loss.policy == "gspo" and self.half_updated:
+            # An episode can span passes, and the first of them needs its whole ratio.
+            logprobs, _ = self._score(self.scorer, batch, samples)
+            objective.sequence_log_ratio = episode_mean(logprobs - objective.old, batch.episode)
+        total, computed = 0.0, 0
+        for done in self.scorer.passes(samples, self._temperature):
+            if not ahead:
+                objective.note_old(done.index, done.logprobs.detach())
+            loss = objective.loss(done.index, done.logprobs, self.critic(done.states) if self.critic else None)
+            loss.backward()
+            total, computed = total + loss.item(), computed + done.computed
+        return total, computed
+
+    @torch.no_grad()
+    def _score(self, scorer: Scorer, batch: Batch, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        """Log-probs and values for the whole batch, left at 0 outside `samples`."""
+        logprobs, values = torch.zeros_like(batch.sampler_logprobs), torch.zeros_like(batch.sampler_logprobs)
+        for done in scorer.passes(samples, self._temperature):
+            logprobs[done.index] = done.logprobs
+            if self.critic:
+                values[done.index] = self.critic(done.states)
+        return logprobs, values

@@ -9,17 +9,18 @@ from sandgym.records import Row
 
 @dataclass(frozen=True)
 class Sample:
+    """A row, whose trained tokens are those of the batch from `first` on."""
+
     row: Row
-    advantage: float
+    first: int
 
 
 class Term(NamedTuple):
-    """One sampled token's part in the loss. The logits at index `at` of its pack predict it."""
+    """Trained token number `number` of the batch. The logits at index `at` of its pack predict it."""
 
     at: int
     token: int
-    logprob: float
-    advantage: float
+    number: int
 
 
 @dataclass
@@ -60,8 +61,8 @@ def pack(samples: Iterable[Sample], budget: int, *, tree: bool) -> Iterator[Pack
             current.ids += inputs[shared:]
             current.positions += range(shared, len(inputs))
             current.ends += [0] * (len(inputs) - shared)
-        for position, logprob in zip(row.positions, row.logprobs, strict=True):
-            current.terms.append(Term(path[position - 1], row.ids[position], logprob, sample.advantage))
+        for number, position in enumerate(row.positions, sample.first):
+            current.terms.append(Term(path[position - 1], row.ids[position], number))
     if current.ids:
         yield _closed(current, path)
 
@@ -70,8 +71,9 @@ def _pieces(sample: Sample, budget: int) -> Iterator[Sample]:
     """Logits take the most memory, so a row with more trained tokens than `budget` takes several passes."""
     row = sample.row
     for start in range(0, len(row.positions), budget):
-        positions, logprobs = row.positions[start : start + budget], row.logprobs[start : start + budget]
-        yield Sample(Row(row.ids[: positions[-1] + 1], positions, logprobs), sample.advantage)
+        part = slice(start, start + budget)
+        ids = row.ids[: row.positions[part][-1] + 1]
+        yield Sample(Row(ids, row.positions[part], row.logprobs[part], row.versions[part]), sample.first + start)
 
 
 def _closed(current: Pack, path: list[int]) -> Pack:

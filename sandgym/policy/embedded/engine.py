@@ -4,7 +4,7 @@ import asyncio
 import queue
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,12 +13,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sandgym.errors import ConfigError, EngineError
+from sandgym.errors import ConfigError, EngineError, RunError
 from sandgym.policy.embedded.plain import PlainDecoder
 from sandgym.policy.embedded.sequence import Sequence
 from sandgym.policy.embedded.tree import TreeDecoder
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.models import Model, takes_tree_mask
+from sandgym.policy.sync import Probe, Weights
 
 DEFAULT_CACHE_MB = 1024
 CACHE_TOKENS_AT_MOST = 2**20
@@ -26,7 +27,7 @@ CACHE_TOKENS_AT_MOST = 2**20
 
 @dataclass(frozen=True)
 class _Weights:
-    state: Mapping[str, Tensor]
+    tensors: Iterable[tuple[str, Tensor]]
     version: int
     loaded: Future[None] = field(default_factory=Future)
 
@@ -54,9 +55,16 @@ class EmbeddedEngine:
         self._inbox.put(sequence)
         return await asyncio.wrap_future(sequence.result)
 
-    async def load_weights(self, state: Mapping[str, Tensor], version: int) -> None:
+    async def sync(self, weights: Weights, version: int, probe: Probe) -> float:
+        try:
+            await self.load_weights(weights.tensors(), version)
+            return await probe.verify(self.generate)
+        except EngineError as error:
+            raise RunError(f"the engine did not take version {version}: {error}") from error
+
+    async def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Earlier requests finish on the old weights, and later ones start on the new, with nothing cached."""
-        weights = _Weights(state, version)
+        weights = _Weights(tensors, version)
         weights.loaded.set_running_or_notify_cancel()  # a load cannot be called off half-way
         self._inbox.put(weights)
         await asyncio.wrap_future(weights.loaded)
@@ -111,7 +119,12 @@ class EmbeddedEngine:
     def _load(self, weights: _Weights) -> None:
         self.decoder.clear()
         try:
-            self._model.load_state_dict(weights.state)
+            targets, missing = self._model.state_dict(), dict(self._model.named_parameters())
+            for name, tensor in weights.tensors:  # one by one, since merging adapters makes new tensors
+                targets[name].copy_(tensor)
+                missing.pop(name, None)
+            if missing:
+                raise KeyError(f"{next(iter(missing))} is missing")
         except Exception as error:
             self._version = -1  # nothing may sample from half-loaded weights
             weights.loaded.set_exception(EngineError(f"new weights did not load: {error}"))

@@ -1,40 +1,53 @@
 """A request while the engine works on it."""
 
 import math
-import random
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sandgym.errors import EngineError
 from sandgym.policy.engine import Completion, Request
 
+BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Distribution:
-    """The next token's distribution, made once for all the sequences that stand at the same point."""
+    """The next token's distribution, made once for all the sequences that stand at the same point.
+
+    A token is picked by two races, among blocks and then within one. A search of cumulative sums would be simpler,
+    but there the least rounding shifts every rare token, and a seed would not repeat.
+    """
 
     logprobs: Tensor
-    cumulative: Tensor | None  # None when greedy
+    block_mass: np.ndarray | None  # None when greedy
 
     @staticmethod
     def of(logits: Tensor, temperature: float) -> "Distribution":
         logprobs = torch.log_softmax(logits / (temperature or 1), -1)
-        return Distribution(logprobs, logprobs.exp().cumsum(-1, dtype=torch.float64) if temperature else None)
+        if not temperature:
+            return Distribution(logprobs, None)
+        padded = torch.nn.functional.pad(logprobs.exp(), (0, -len(logprobs) % BLOCK))
+        return Distribution(logprobs, padded.view(-1, BLOCK).sum(-1).cpu().numpy())
 
-    def pick(self, rng: random.Random) -> tuple[int, float]:
-        if self.cumulative is None:
-            token = self.logprobs.argmax()
+    def pick(self, rng: np.random.Generator) -> tuple[int, float]:
+        if self.block_mass is None:
+            token = int(self.logprobs.argmax())
         else:
-            token = torch.searchsorted(self.cumulative, self.cumulative[-1] * rng.random(), right=True)
-            token = token.clamp(max=len(self.logprobs) - 1)
+            first = _race(self.block_mass, rng) * BLOCK
+            token = first + _race(np.exp(self.logprobs[first : first + BLOCK].cpu().numpy()), rng)
         logprob = self.logprobs[token].item()
         if not math.isfinite(logprob):
             raise EngineError("the model's logits are not finite")
-        return int(token), logprob
+        return token, logprob
+
+
+def _race(mass: np.ndarray, rng: np.random.Generator) -> int:
+    return int((mass / rng.standard_exponential(len(mass))).argmax())
 
 
 class Sequence:
@@ -43,7 +56,7 @@ class Sequence:
         self.ids = list(request.prompt)
         self.result: Future[Completion] = Future()
         self._logprobs: list[float] = []
-        self._rng = random.Random(request.seed)  # its own, so that the batch around it changes nothing
+        self._rng = np.random.default_rng(request.seed)  # its own, so that the batch around it changes nothing
 
     @property
     def longest(self) -> int:

@@ -18,7 +18,7 @@ from sandgym.policy.embedded.sequence import Distribution, Sequence
 from sandgym.policy.models import Model, additive_mask, cache_argument, logits_at
 
 PREFILL_TOKENS = 512  # a step's share of prompts, so that replies under way keep moving
-DISTRIBUTION_BYTES = 2**27
+DISTRIBUTION_BYTES = 2**26
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +60,7 @@ class TreeDecoder:
     def __init__(self, model: Model, capacity: int) -> None:
         self._model, self._capacity = model, capacity
         self._pool, self._cache_name = _Pool(capacity), cache_argument(model)
-        self._remembered = max(1, DISTRIBUTION_BYTES // (12 * model.get_input_embeddings().num_embeddings))
+        self._remembered = max(1, DISTRIBUTION_BYTES // (4 * model.get_input_embeddings().num_embeddings))
         self.computed_tokens = 0
         self.clear()
 

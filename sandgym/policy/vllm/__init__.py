@@ -1,0 +1,1 @@
+"""The engine that samples on vLLM servers."""

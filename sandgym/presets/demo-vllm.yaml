@@ -1,0 +1,6 @@
+# The demo, sampled by a vLLM server that sandgym starts. With no GPU, `make vllm` builds one for the CPU.
+extends: demo
+engine: vllm
+limits:
+  context: 1024
+steps: 15

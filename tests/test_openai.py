@@ -1,0 +1,74 @@
+"""The openai engine against a scripted server. The vLLM suite has it against a real one."""
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from helpers import block
+
+import sandgym
+
+KEY = "a-secret-key"
+
+
+def said(text, finish="stop"):
+    return web.json_response({"choices": [{"message": {"content": text}, "finish_reason": finish}]})
+
+
+def refused(status, text="no"):
+    return web.Response(status=status, text=text)
+
+
+@pytest.fixture
+async def play(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "*")
+    answers = []
+
+    async def answer(request):
+        play.requests.append((request.headers["Authorization"], await request.json()))
+        return answers.pop(0)
+
+    async def play(*script, **settings):
+        answers.extend(script)
+        engine = {"name": "openai", "url": str(server.make_url("/v1")), "retries": 1}
+        return (await sandgym.run_async("hello", model="m", engine=engine, retries=0, out="o", **settings))[0]
+
+    play.requests, app = [], web.Application()
+    app.router.add_post("/v1/chat/completions", answer)
+    async with TestServer(app) as server:
+        yield play
+
+
+async def test_a_conversation_is_played_and_recorded_as_text(play):
+    episode = await play(refused(429), said(block("echo hi")), said(None), said(block("submit")))
+    assert (episode.outcome, [turn.action for turn in episode.turns]) == ("ok", ["echo hi", None, "submit"])
+    assert [segment.text for segment in episode.trajectory.segments[1:3]] == [block("echo hi"), "hi"]
+    key, body = play.requests[2]
+    assert (key, body["model"], body["messages"][-1]) == (f"Bearer {KEY}", "m", {"role": "user", "content": "hi"})
+
+
+async def test_the_newer_name_of_the_token_limit_is_used_where_it_is_asked_for(play):
+    await play(refused(400, "use max_completion_tokens"), said(block("submit")))
+    assert [body.get("max_completion_tokens") for _, body in play.requests] == [None, 512]
+
+
+async def test_a_full_context_is_a_limit(play):
+    episode = await play(said(block("ls")), refused(400, "maximum context length exceeded"))
+    assert (episode.outcome, episode.reason, episode.reward) == ("policy_limit", "context", 0)
+
+
+@pytest.mark.parametrize("failure", [lambda: refused(500, KEY), lambda: web.json_response({"choices": []})])
+async def test_a_failing_server_aborts_and_its_key_is_not_stored(play, tmp_path, failure):
+    episode = await play(failure(), failure(), said("too late"))
+    assert (episode.outcome, episode.reward) == ("aborted", None) and len(play.requests) <= 2
+    assert not any(KEY in path.read_text() for path in (tmp_path / "o").glob("*.*"))
+
+
+async def test_a_wrong_key_stops_the_run(play):
+    with pytest.raises(sandgym.RunError, match="OPENAI_API_KEY"):
+        await play(refused(401))
+
+
+def test_training_is_refused_with_the_reason():
+    with pytest.raises(sandgym.ConfigError, match=r"openai cannot train.*exact tokens"):
+        sandgym.train("demo", engine={"name": "openai", "url": "http://127.0.0.1:9/v1"})

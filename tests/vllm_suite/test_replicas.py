@@ -1,0 +1,105 @@
+"""Servers that sandgym starts, and ones that were started wrongly."""
+
+import os
+import signal
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import SANDGYM, eventually, json_lines
+from letters import tiny_config
+from servers import server
+
+import sandgym
+from sandgym import ConfigError, RunError
+from sandgym.loops.config import load_config
+from sandgym.loops.serving import serve
+from sandgym.policy.engine import Request
+from sandgym.policy.vllm.replica import Replica
+
+pytestmark = pytest.mark.vllm
+
+
+def servers_of(model):
+    """The process groups of our vLLM servers, which are told by their model's folder."""
+    found = subprocess.run(["pgrep", "-f", f"^sh -c .* serve {model} "], capture_output=True, text=True).stdout
+    return sorted({os.getpgid(int(pid)) for pid in found.split()})
+
+
+def is_gone(group):
+    states = subprocess.run(["ps", "-o", "stat=", "-g", str(group)], capture_output=True, text=True).stdout.split()
+    return all(state.startswith("Z") for state in states)
+
+
+def test_training_goes_on_when_a_replica_dies_and_the_other_dies_with_the_run(wide_tiny, tmp_path):
+    engine = {"name": "vllm", "replicas": 2, "retries": 1, "weights_dir": str(tmp_path / "weights")}
+    config = tiny_config(wide_tiny, engine=engine, steps=999, max_staleness=1, learner={"lr": 0.003}, eval_every=0)
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    metrics, env = tmp_path / "o/metrics.jsonl", os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+
+    def reaches(step):
+        return eventually(lambda: metrics.exists() and len(metrics.read_text().splitlines()) > step, 200)
+
+    with subprocess.Popen(
+        [*SANDGYM, "train", "c.yaml", "--out", "o"], env=env, stderr=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            assert reaches(3)
+            doomed, survivor = servers_of(wide_tiny)
+            os.killpg(doomed, signal.SIGKILL)
+            assert reaches(20)
+        finally:
+            run.kill()
+        assert "going on without a replica" in run.stderr.read()
+    assert eventually(lambda: is_gone(survivor), 10)
+    lines = json_lines(metrics.read_text())[1:]
+    assert all(line["logprob_gap"] < 1e-4 and line["staleness_max"] <= 1 and not line["aborted"] for line in lines)
+    assert sum(line["reward_mean"] for line in lines[-3:]) / 3 > 0.8
+
+
+async def test_an_episode_sticks_to_a_replica_and_a_dead_one_aborts_its_own_only(wide_tiny, monkeypatch):
+    homes, real = defaultdict(set), Replica.generate
+    monkeypatch.setattr(
+        Replica, "generate", lambda self, r, **more: (homes[r.episode].add(self.url), real(self, r, **more))[1]
+    )
+    config = load_config(tiny_config(wide_tiny, engine={"name": "vllm", "replicas": 2, "retries": 0}), {})
+
+    async def ask(episode, turn=0):
+        request = Request(prompt=(5, 6), max_tokens=2, stop=frozenset(), temperature=1, seed=turn, episode=episode)
+        try:
+            return bool(await served.sampler.generate(request))
+        except sandgym.errors.EngineError:
+            return False
+
+    async with serve(config, str(wide_tiny)) as served:
+        homes.clear()
+        assert all([await ask(episode, turn) for episode in range(24) for turn in range(2)])
+        assert {len(urls) for urls in homes.values()} == {1} and len(set.union(*homes.values())) == 2
+        groups = servers_of(wide_tiny)
+        os.killpg(groups[0], signal.SIGKILL)
+        assert [await ask(episode) for episode in range(24)].count(False) == 1
+    assert eventually(lambda: is_gone(groups[1]), 10)
+
+
+def test_missing_flags_are_named(wide_tiny, tmp_path):
+    def config(url):
+        return tiny_config(wide_tiny, engine={"name": "vllm", "urls": url}, limits={"context": 512})
+
+    with server(wide_tiny, tmp_path / "log", without=["VLLM_SERVER_DEV_MODE", "--enable-scale-out"]) as url:
+        with pytest.raises(ConfigError, match="VLLM_SERVER_DEV_MODE=1"):
+            sandgym.train(config(url))
+        with pytest.raises(ConfigError, match="--enable-scale-out"):
+            sandgym.run(config=config(url))
+    with pytest.raises(ConfigError, match=url):
+        sandgym.train(config(url))
+    with server(wide_tiny, tmp_path / "log", without=["--logprobs-mode", "processed_logprobs"]) as url:  # noqa: SIM117
+        with pytest.raises(ConfigError, match="--logprobs-mode processed_logprobs"):
+            sandgym.train(config(url))
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_server_that_does_not_start_says_why(wide_tiny):
+    with pytest.raises(RunError, match=r"did not start[\s\S]*--no-such-flag"):
+        sandgym.train(tiny_config(wide_tiny, engine={"name": "vllm", "args": ["--no-such-flag"]}))
