@@ -56,10 +56,14 @@ class PlainDecoder:
 
     @torch.no_grad()
     def _can_resume(self) -> bool:
-        """Some recurrent layers silently start afresh when they are given several tokens on top of a cache."""
+        """Some recurrent layers fail, or silently start afresh, when they are given several tokens on a cache."""
         whole, halves = (_State([], DynamicCache(config=self._model.config)) for _ in range(2))
         self._feed(halves, [5, 6, 7, 8])
-        return same_logits(self._model, self._feed(halves, [9, 10]), self._feed(whole, halves.ids.copy()))
+        try:
+            resumed = self._feed(halves, [9, 10])
+        except (IndexError, RuntimeError):
+            return False
+        return same_logits(self._model, resumed, self._feed(whole, halves.ids.copy()))
 
     def _resume(self, ids: list[int]) -> _State:
         for index, state in enumerate(self._finished):
