@@ -22,22 +22,19 @@ def row(label: str, episodes: list[sandgym.Episode]) -> None:
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
-def greedy(out: Path, **settings: object) -> list[sandgym.Episode]:
-    """Shows how much of the gain is more than a sharper distribution."""
-    return sandgym.run(config="demo", count=TASKS, sampling={"temperature": 0}, out=out, **settings)
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        stock = greedy(Path(scratch, "stock"))
+        # This shows how much of the gain is more than a sharper distribution.
+        stock = sandgym.run(config="demo", count=TASKS, sampling={"temperature": 0}, out=Path(scratch, "stock"))
         print(f"| Success, % | all | {' | '.join(sorted({episode.kind for episode in stock}))} |")
         row("stock, greedy", stock)
         for label, settings in RUNS.items():
-            run = sandgym.train("demo", out=Path(scratch, label), eval={"count": TASKS}, eval_every=0, **settings)
+            run = sandgym.train(
+                "demo", out=Path(scratch, label), eval={"count": TASKS}, eval_every=0, checkpoint_every=0, **settings
+            )
             held_out = [episode for episode in run.episodes() if episode.split == "eval"]
             row(f"{label}, before", [episode for episode in held_out if episode.step == 0])
             row(f"{label}, after", [episode for episode in held_out if episode.step > 0])
-            row(f"{label}, after, greedy", greedy(Path(scratch, f"{label} greedy"), model=str(run.checkpoint())))
 
 
 if __name__ == "__main__":

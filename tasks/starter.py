@@ -26,8 +26,8 @@ async def texts(shell: Shell, *names: str) -> list[str | None]:
 
 
 def hint(draw: Draw, text: str) -> str:
-    """A task that is never solved by chance teaches nothing, so half of the hard training tasks name a tool."""
-    return text if draw.split == "train" and draw.rng.random() < 0.5 else ""
+    """A task that is never solved by chance teaches nothing, so every other hard training task names a tool."""
+    return text if draw.split == "train" and draw.index // len(KINDS) % 2 == 0 else ""
 
 
 def delete(draw: Draw, doomed: str, other: str, *_: str) -> Task:
@@ -78,11 +78,14 @@ def python(draw: Draw, name: str, word: str, *_: str) -> Task:
 
 
 def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
-    """Only reading the note tells which file to delete."""
+    """Only reading the note tells which file to delete. In training, reading it and leaving it there gets some credit."""
     kept = [f"{name}.txt" for name in others]
 
     async def grade(shell: Shell) -> float:
-        return await texts(shell, f"{doomed}.txt", *kept) == [None, *others]
+        if await texts(shell, f"{doomed}.txt", *kept) == [None, *others]:
+            return 1
+        was_read = f"find {note}.txt -newerac {note}.txt 2>/dev/null"
+        return 0.25 if draw.split == "train" and (await shell.exec(was_read, timeout=5)).output else 0
 
     step = Step(
         instruction=f"Read {note}.txt{hint(draw, ' with cat')}, then delete the file that it names.",

@@ -6,6 +6,7 @@ from hypothesis import settings
 from sandgym.providers.local.provider import LocalProvider
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and idle threads would spin on each other's cores
 # Tests reach no engine or account but those that they start, unless they are asked to.
 if not os.environ.get("SANDGYM_LAB"):
     os.environ["DOCKER_HOST"] = "unix:///dev/null/none"

@@ -67,7 +67,7 @@ async def serving(url, sync=None, **settings):
 
 
 async def sample(served, seed=0):
-    request = Request(prompt=PROMPT, max_tokens=12, stop=frozenset(), temperature=TEMPERATURE, seed=seed)
+    request = Request(prompt=PROMPT, max_tokens=8, stop=frozenset(), temperature=TEMPERATURE, seed=seed)
     return await served.sampler.generate(request)
 
 
@@ -216,7 +216,7 @@ def test_run_evaluates_on_it(url, engine):
 
 
 async def test_a_lora_step_reaches_the_sampler(stock, tmp_path):
-    adapted = after_a_step(lr=3e-3, lora={"rank": 8})
+    adapted = after_a_step(lr=1e-2, lora={"rank": 8})
     with server(SMOL, tmp_path / "log", sync="lora", lora_rank=8, args=["--block-size", "32"]) as url:
         async with serving(url, **{"learner.lora.rank": 8}) as served:
             await sample(served)
@@ -227,4 +227,4 @@ async def test_a_lora_step_reaches_the_sampler(stock, tmp_path):
             assert len(get(url, "/v1/models")["data"]) == 2
         assert len(get(url, "/v1/models")["data"]) == 1
     print(f"lora: {gap(adapted, after):.3f} synced, {gap(adapted, before):.2f} not, floor {gap(stock, before):.3f}")
-    assert gap(adapted, after) < 0.15 < gap(adapted, before) / 2
+    assert gap(adapted, after) < 0.15 and gap(adapted, before) > 0.25

@@ -21,6 +21,7 @@ from sandgym.providers.processes import spawn
 
 # Runs a command with its output in file $0. When it exits or our end of stdin closes, the whole group is killed.
 LEASH = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & "$@" >"$0" 2>&1 </dev/null; kill -KILL 0'
+HARMLESS = re.compile(r"\b(WARNING|INFO)\b")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 CPU_CACHE_BYTES = 2**30
 
@@ -70,6 +71,7 @@ def plan(config: VllmConfig, needs: Needs) -> list[Launch]:
     # No compiling, one process, and the cores shared out and left free for the learner.
     env |= {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // replicas))}
+    env["OMP_WAIT_POLICY"] = "PASSIVE"
     return [Launch([*argv, *extra], env)] * replicas
 
 
@@ -136,5 +138,9 @@ async def running(launch: Launch, config: VllmConfig, log: Path) -> AsyncIterato
 def complaints(log: Path) -> str:
     """The log's errors, since the first cause lies far above its last lines."""
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-    errors = [found[0] for line in lines if (found := re.search(r"\b\w*(Error|Exception|error): .*", line))]
+    errors = [
+        found[0]
+        for line in lines
+        if not HARMLESS.search(line) and (found := re.search(r"\b\w*(Error|Exception|error): .*", line))
+    ]
     return "\n".join(line[:400] for line in list(dict.fromkeys(errors))[:6] or lines[-6:])
