@@ -26,7 +26,7 @@ model: .venv/installed
 	$(BIN)/python -c 'import transformers; transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")'
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 test-docker: setup
 	scripts/docker-lab.sh $(BIN)/pytest -m docker

@@ -24,17 +24,19 @@ def row(label: str, episodes: list[sandgym.Episode]) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        # This shows how much of the gain is more than a sharper distribution.
-        stock = sandgym.run(config="demo", count=TASKS, sampling={"temperature": 0}, out=Path(scratch, "stock"))
+
+        def held_out(**settings: object) -> list[sandgym.Episode]:
+            return sandgym.run(config="demo", count=TASKS, out=tempfile.mkdtemp(dir=scratch), **settings)
+
+        stock = held_out()
         print(f"| Success, % | all | {' | '.join(sorted({episode.kind for episode in stock}))} |")
-        row("stock, greedy", stock)
+        row("stock", stock)
         for label, settings in RUNS.items():
-            run = sandgym.train(
-                "demo", out=Path(scratch, label), eval={"count": TASKS}, eval_every=0, checkpoint_every=0, **settings
-            )
-            held_out = [episode for episode in run.episodes() if episode.split == "eval"]
-            row(f"{label}, before", [episode for episode in held_out if episode.step == 0])
-            row(f"{label}, after", [episode for episode in held_out if episode.step > 0])
+            brief = {"eval": {"count": 1}, "eval_every": 0, "checkpoint_every": 0}
+            run = sandgym.train("demo", out=Path(scratch, label), **brief, **settings)
+            row(label, held_out(model=str(run.checkpoint())))
+        # This shows how much of the gain is more than a sharper distribution.
+        row("stock, greedy", held_out(sampling={"temperature": 0}))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,10 @@ class RunError(SandgymError):
     """The run cannot go on."""
 
 
+class EpisodeAborted(RunError):
+    """A Gymnasium episode failed on our side, and so has no reward."""
+
+
 class ProviderError(SandgymError):
     """The provider lost a sandbox or could not make one. The episode aborts."""
 
@@ -27,6 +31,10 @@ class SandboxError(SandgymError):
 
 class GradingError(SandgymError):
     """A grader gave no reward. A control decides whether the agent or the task is at fault."""
+
+
+class DownloadError(GradingError):
+    """A grader could not fetch its test runner. Networks come and go, so only a fresh control tells."""
 
 
 class PolicyLimit(SandgymError):

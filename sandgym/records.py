@@ -103,6 +103,7 @@ class Episode:
     reason: str
     reward: float | None
     step_rewards: tuple[float, ...] = ()
+    named_rewards: dict[str, float] = field(default_factory=dict)
     grader_output: str = ""
     retries: int = 0
     turns: tuple[Turn, ...] = ()

@@ -1,6 +1,7 @@
 """What every config shares: strict keys, YAML files, dotted overrides and short errors."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from sandgym.errors import ConfigError
 
 OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+MOST_TEXT_BYTES = 4 * 2**20
+MOST_YAML_VALUES, MOST_YAML_DEPTH = 200_000, 32
 
 
 class Settings(BaseModel):
@@ -60,7 +63,7 @@ class Settings(BaseModel):
 
 def one_or_more(value: Any) -> Any:
     """A list may be written as its only item."""
-    items = [value] if isinstance(value, str | Path | int) else value
+    items = [value] if not isinstance(value, list | tuple | None) else value
     return (
         [str(item) if isinstance(item, Path) else item for item in items] if isinstance(items, list | tuple) else items
     )
@@ -89,7 +92,13 @@ def describe(error: ValidationError) -> str:
 def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(2**16)  # asking for the limit at once would allocate all of it
+            data += file.read(MOST_TEXT_BYTES) if len(data) == 2**16 else b""
+        if len(data) > MOST_TEXT_BYTES:
+            raise ConfigError(
+                f"{path}: it is over the limit of {MOST_TEXT_BYTES // 2**20} MB for settings and instructions"
+            )
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -99,6 +108,29 @@ def read_text(path: Path) -> str:
 
 
 class _Loader(yaml.SafeLoader):
+    """It counts values as aliases would expand them, since a few lines of aliases can stand for billions."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[int, int] = {}
+        self._depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        mark, self._depth = self.get_mark(), self._depth + 1
+        if self._depth > MOST_YAML_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it is nested more than {MOST_YAML_DEPTH} deep", problem_mark=mark)
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if not is_alias:
+            items = node.value if isinstance(node, yaml.CollectionNode) else ()
+            children = (child for item in items for child in (item if isinstance(item, tuple) else [item]))
+            self._sizes[id(node)] = 1 + sum(self._sizes[id(child)] for child in children)
+        if self._sizes.get(id(node), math.inf) > MOST_YAML_VALUES:  # it has no size yet if it holds itself
+            problem = f"with its aliases expanded it has over {MOST_YAML_VALUES:,} values"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        self._depth -= 1
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -167,7 +199,7 @@ def _section(value: Any) -> Any:
 
 def merged(old: Any, new: Any) -> Any:
     """`new`, with the keys that its sections leave out taken from `old`."""
-    if isinstance(old, str) and isinstance(new, str):
+    if isinstance(new, str) and (isinstance(old, str) or (isinstance(old, Mapping) and "path" in old)):
         return new
     before, after = _section(old), _section(new)
     if not (isinstance(before, Mapping) and isinstance(after, Mapping)):

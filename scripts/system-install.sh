@@ -17,6 +17,9 @@ else
     exit 1
 fi
 
+# Suites that start together must take turns at the package manager.
+if command -v flock >/dev/null; then exec 9<"$0" && flock 9; fi
+
 if [ "$(id -u)" = 0 ]; then
     echo "sandgym needs $*. Running: $install"
     sh -c "$install"

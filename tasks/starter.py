@@ -44,7 +44,9 @@ def rename(draw: Draw, old: str, new: str, text: str, *_: str) -> Task:
         return await texts(shell, f"{old}.txt", f"{new}.txt") == [None, text]
 
     wording = draw.rng.choice(["Rename {}.txt to {}.txt.", "Change the name of {}.txt to {}.txt."])
-    step = Step(instruction=wording.format(old, new), grader=grade, solution=f"mv {old}.txt {new}.txt")
+    step = Step(
+        instruction=wording.format(old, new) + hint(draw, " Use mv."), grader=grade, solution=f"mv {old}.txt {new}.txt"
+    )
     return Task(kind="rename", steps=(step,), files={f"{old}.txt": text}, turns=1)
 
 
@@ -78,7 +80,7 @@ def python(draw: Draw, name: str, word: str, *_: str) -> Task:
 
 
 def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
-    """Only reading the note tells which file to delete. In training, reading it and leaving it there gets some credit."""
+    """Only reading the note tells which file to delete. In training, reading and sparing it gets some credit."""
     kept = [f"{name}.txt" for name in others]
 
     async def grade(shell: Shell) -> float:
@@ -88,7 +90,7 @@ def look_first(draw: Draw, note: str, doomed: str, *others: str) -> Task:
         return 0.25 if draw.split == "train" and (await shell.exec(was_read, timeout=5)).output else 0
 
     step = Step(
-        instruction=f"Read {note}.txt{hint(draw, ' with cat')}, then delete the file that it names.",
+        instruction=f"Read {note}.txt, then delete the file that it names.",
         grader=grade,
         solution=f"rm $(cat {note}.txt)",
     )

@@ -19,7 +19,7 @@ def make_learner(model, dtype=torch.float32, **settings):
 
 
 def update(learner, groups, lr=1e-3, version=0):
-    return learner.update(groups, version, lr, lambda gaps: statistics.fmean(gaps or [0]))
+    return learner.update(groups, version, lr, lambda gaps: statistics.fmean(gaps or [0]), learner._recipe.algorithm)
 
 
 def make_episode(model, reward, *rows, drift=0.0, version=0, kind=""):

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import time
 
+import sandgym
 from sandgym.agents.scripted import ScriptAgent
 from sandgym.contract.fixtures import running as running
 from sandgym.contract.fixtures import unique_sleep as unique_sleep
 from sandgym.envs.env import Limits
 from sandgym.envs.task import Script, Step, Task
+from sandgym.loops.config import load_config
 from sandgym.loops.episode import EpisodeRunner, Job
 from sandgym.policy.engine import Completion
 from sandgym.providers.local.provider import LocalProvider
@@ -30,9 +32,24 @@ def make_task(test=DONE_TEST, *, agent_seconds=None, grader_seconds=None, **fiel
     return Task(id="task", steps=(step,), **fields)
 
 
-def write_task(folder, toml="", test=DONE_TEST, solution="#!/bin/bash\ntouch done\n", **environment):
+def write_task(folder, toml="", test=DONE_TEST, solution="#!/bin/bash\ntouch done\n", more=None, **environment):
     files = {"task.toml": toml, "instruction.md": "Make a file named done.\n", "tests/test.sh": test}
     files |= {"solution/solve.sh": solution, **{f"environment/{name}": text for name, text in environment.items()}}
+    return write_files(folder, files | (more or {}))
+
+
+def load(*sources, **settings):
+    """The TaskSet of a config with those tasks."""
+    return load_config({"tasks": sources, **settings}, {}).task_set()
+
+
+def rewards(tasks, agent="oracle", **settings):
+    """A list stands for the script agent with those commands."""
+    agent = {"name": "script", "commands": agent} if isinstance(agent, list) else agent
+    return [episode.reward for episode in sandgym.run(tasks, agent=agent, **settings)]
+
+
+def write_files(folder, files):
     for name, text in files.items():
         if text is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ def test_every_preset_loads_and_survives_being_written_out(preset):
 
 def test_overrides_reach_nested_keys_and_leave_their_siblings():
     config = demo("learner.lr=1e-5", "tasks=[a, b]", "agent.system=Hi", "provider.name=local")
-    assert (config.learner.lr, config.tasks, config.agent.system) == (1e-5, ("a", "b"), "Hi")
+    assert (config.learner.lr, config.model_dump()["tasks"], config.agent.system) == (1e-5, ("a", "b"), "Hi")
     assert config.agent.examples == demo().agent.examples
 
 
@@ -65,12 +65,20 @@ def test_a_bad_setting_is_refused_by_name(override, message):
 def test_yaml_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "c.yaml").write_bytes("tasks: tâches\r\nlearner:\r\n  lr: 1e-5".encode(encoding))
     config = load_config("c.yaml", {})
-    assert (config.tasks, config.learner.lr) == (("tâches",), 1e-5)
+    assert (config.tasks[0].path, config.learner.lr) == ("tâches", 1e-5)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("- a", "key: value"), ("a: 1\n\tb: 2", "line 2"), ("steps: 1\nsteps: 2", "set twice"), ("", "tasks")],
+    [
+        ("- a", "key: value"),
+        ("a: 1\n\tb: 2", "line 2"),
+        ("steps: 1\nsteps: 2", "set twice"),
+        ("", "tasks"),
+        ("a: &a [*a]", "aliases"),
+        ("a: " + "[" * 99, "nested more than 32"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)), "aliases"),
+    ],
 )
 def test_bad_yaml_names_the_file(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)

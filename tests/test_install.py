@@ -32,5 +32,5 @@ def test_the_demo_trains(tmp_path, source):
     where = subprocess.check_output([venv / "bin/python", "-c", "import sandgym; print(sandgym.__file__)"], text=True)
     assert Path(where.strip()).is_relative_to(venv)
 
-    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "eval.count=5", "--json"]
+    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "eval.count=2", "groups_per_step=1", "--json"]
     assert [line["step"] for line in json_lines(subprocess.check_output(command, text=True))] == [0, 1, 2]

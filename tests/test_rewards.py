@@ -12,7 +12,7 @@ from helpers import REWARD, make_runner, make_step, make_task, play, running, un
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandgym.envs.grading import parse_json_reward, parse_text_reward
+from sandgym.envs.rewards import chosen_reward, parse_named_rewards, parse_text_reward
 from sandgym.envs.task import Task
 from sandgym.errors import GradingError, ProviderError, RunError
 from sandgym.loops.episode import Job
@@ -158,13 +158,16 @@ async def test_reward_json_wins_over_reward_txt():
     assert verdict(await play(make_task(test), [])) == ("ok", 0.25)
 
 
-@pytest.mark.parametrize("data", [b"1", b" 1.0 \r\n", b"\xef\xbb\xbf1\n", b"1e0"])
+@pytest.mark.parametrize("data", [b"1", b" 1.0 \r\n", b"\xef\xbb\xbf1\n", b"1e0", "1\r\n".encode("utf-16")])
 def test_a_reward_may_be_spelled_freely(data):
     assert parse_text_reward(data) == 1
 
 
 @given(st.binary(max_size=12) | st.floats().map(lambda x: str(x).encode()) | st.sampled_from([b"NaN", b"9" * 400]))
 def test_a_reward_is_finite_or_an_error(data):
+    def parse_json_reward(data):
+        return chosen_reward(parse_named_rewards(data), "reward")
+
     for parse, text in ((parse_text_reward, data), (parse_json_reward, data), (parse_json_reward, b'{"a": %b}' % data)):
         with suppress(GradingError):
             assert math.isfinite(parse(text))

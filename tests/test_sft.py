@@ -14,9 +14,13 @@ def two_turns(draw):
     return Task(steps=(step,), files={"salt": str(draw.rng.random())})
 
 
-def sft(folder, **changes):
+def sft(folder, out=None, resume=False, **changes):
     settings = {"algorithm": "sft", "tasks": "test_sft:two_turns", "agent": {"system": ""}, "steps": 1, "group_size": 1}
-    return sandgym.train(tiny_config(folder, **settings | {"limits": {"turns": 3, "tokens_per_turn": 30}} | changes))
+    return sandgym.train(
+        tiny_config(folder, **settings | {"limits": {"turns": 3, "tokens_per_turn": 30}} | changes),
+        out=out,
+        resume=resume,
+    )
 
 
 def replies(run):
@@ -57,3 +61,18 @@ def test_the_policys_own_successes_are_trained(tiny_folder):
 def test_tasks_with_no_solution_are_refused(tiny_folder):
     with pytest.raises(ConfigError, match="no solution to learn from"):
         sandgym.train(tiny_config(tiny_folder, algorithm="sft"))
+
+
+def test_a_warm_start_is_evaluated_and_resumed_like_any_other_steps(tiny_folder):
+    settings = {
+        "algorithm": "ppo",
+        "sft_steps": 2,
+        "sft_lr": 0.02,
+        "eval_every": 0,
+        "eval": {"count": 1},
+        "max_staleness": 1,
+    }
+    sft(tiny_folder, **settings, steps=2, out="o")
+    lines = sft(tiny_folder, **settings, steps=4, out="o", resume=True).metrics()
+    assert [(line["lr"], "value_loss" in line) for line in lines[1:]] == [(0.02, False)] * 2 + [(0.01, True)] * 2
+    assert [line["step"] for line in lines if "eval_success" in line] == [0, 2, 4]

@@ -1,11 +1,12 @@
 """Harbor folders, families, and the tasks that ship with the package."""
 
+import sys
+
 import pytest
-from helpers import DONE_TEST, REWARD, make_step, make_task, write_task
+from helpers import DONE_TEST, REWARD, load, make_step, make_task, rewards, write_files, write_task
 
 import sandgym
 from sandgym import ConfigError, Task
-from sandgym.envs.sources import load_tasks
 
 FAMILY = """
 import sandgym
@@ -20,15 +21,6 @@ def numbers(draw):
     step = sandgym.Step(instruction=f"Write {number} to n.", grader=grade, solution=f"printf {number} > n")
     return sandgym.Task(steps=(step,))
 """
-
-
-def load(folder):
-    [task] = load_tasks([str(folder)]).fixed
-    return task
-
-
-def rewards(tasks, agent="oracle", **settings):
-    return [episode.reward for episode in sandgym.run(tasks, agent=agent, **settings)]
 
 
 @pytest.mark.parametrize("workdir", ["/app", "/srv/my work"])
@@ -58,7 +50,7 @@ def test_files_saved_on_windows_give_the_same_result(tmp_path):
 def test_old_spellings_and_canaries(tmp_path):
     folder = write_task(tmp_path / "t", 'version = "1.0"\n[environment]\nmemory = "2G"\nstorage = "512M"\ngpus = 0')
     (folder / "instruction.md").write_text("<!-- a canary string -->\n\n# Feed the bird\n")
-    task = load(folder)
+    [task] = load(folder).fixed
     assert (task.sandbox.memory_mb, task.sandbox.storage_mb, task.sandbox.network) == (2048, 512, "no-network")
     assert task.steps[0].instruction == "# Feed the bird"
 
@@ -77,9 +69,15 @@ def test_unknown_keys_get_one_warning(tmp_path, caplog):
         ({"toml": b"a = '\xe9'"}, "UTF-8"),
         ({"toml": "agent = 1"}, "agent"),
         ({"toml": "[agent]\ntimeout_sec = -1"}, "agent.timeout_sec"),
-        ({"toml": "[agent]\nuser = 'bob'"}, "agent.user"),
+        ({"toml": "[agent]\nuser = 'bob'"}, "no user but root"),
         ({"toml": "[environment]\nos = 'windows'"}, "environment.os"),
         ({"toml": "[environment]\ngpus = 1"}, "environment.gpus"),
+        ({"toml": "[environment.tpu]\ntype = 'v5'"}, "environment.tpu"),
+        ({"toml": "[agent]\nnetwork_mode = 'allowlist'\nallowed_hosts = ['a']"}, "allowlist"),
+        ({"toml": "[[steps]]\nname = '../x'"}, "steps.0.name"),
+        ({"toml": "[[steps]]\nname = 'a'"}, "steps/a/instruction.md"),
+        ({"toml": "a = " + "[" * 5000}, "nested too deeply"),
+        ({"toml": "#" * 2**23}, "limit of 4 MB"),
         ({"toml": "[environment]\nmemory = 'lots'"}, "environment.memory"),
         ({"toml": "[verifier.env]\nKEY = '${KEY}'"}, "host"),
         ({"test": None}, "test.sh"),
@@ -96,17 +94,19 @@ def test_a_folder_of_tasks_names_them_by_path_and_reports_all_its_problems(tmp_p
     for name in ("a", "more/a", "more/b"):
         write_task(tmp_path / "set" / name)
     (tmp_path / "set/more/loop").symlink_to(tmp_path / "set")
-    assert [task.id for task in load_tasks(["set"]).fixed] == ["a", "more/a", "more/b"]
+    assert [task.id for task in load("set").fixed] == ["a", "more/a", "more/b"]
     for name in ("a", "more/b"):
         (tmp_path / "set" / name / "tests/test.sh").unlink()
-    with pytest.raises(ConfigError, match=r"(?s)set/a/tests.*set/more/b/tests"):
-        load_tasks(["set"])
+    with pytest.raises(ConfigError, match=r"(?s)set/a/tests.*set/more/b/tests.*skip_broken"):
+        load("set")
+    write_task(tmp_path / "set/unsolved", solution=None)
+    assert rewards("set", skip_broken=True) == [1]
 
 
 def test_every_fixed_task_is_drawn_once_an_epoch(tmp_path):
     for name in "abcde":
         write_task(tmp_path / "set" / name)
-    drawn = [load_tasks(["set"]).draw(number, seed=0).id for number in range(10)]
+    drawn = [load("set").draw(number, seed=0).id for number in range(10)]
     assert sorted(drawn[:5]) == sorted(drawn[5:]) == list("abcde") and drawn[:5] != drawn[5:]
 
 
@@ -115,9 +115,18 @@ def test_a_family_is_found_by_file_or_by_module(tmp_path):
     assert rewards("my_numbers.py", count=2) == rewards("my_numbers:numbers", count=2) == [1, 1]
 
 
+def test_a_family_is_found_by_its_decorator_or_an_entry_point(tmp_path, monkeypatch):
+    exec(FAMILY.replace("numbers", "in_a_notebook"), made := {})
+    assert rewards("in_a_notebook", count=1) == rewards(made["in_a_notebook"], count=1) == [1]
+    files = {"their_module.py": FAMILY, "theirs-1.dist-info/METADATA": "Name: theirs\nVersion: 1"}
+    files["theirs-1.dist-info/entry_points.txt"] = "[sandgym.families]\ntheir-name = their_module:numbers"
+    monkeypatch.syspath_prepend(write_files(tmp_path / "site", files))
+    assert rewards("their-name", count=1) == [1]
+
+
 def test_splits_are_seeded_and_disjoint_even_if_the_family_ignores_them(tmp_path):
     (tmp_path / "numbers.py").write_text(FAMILY)
-    tasks = load_tasks(["numbers.py"])
+    tasks = load("numbers.py")
 
     def drawn(split, seed):
         return [task.steps[0].instruction for task in tasks.listed(split, 300, seed)]
@@ -140,7 +149,7 @@ def test_bundled_tasks_are_solved_by_the_oracle_and_not_by_doing_nothing(split):
 
 
 def test_the_look_first_kind_does_not_name_its_answer_and_punishes_guessing():
-    tasks = [task for task in load_tasks(["starter"]).listed("eval", 100) if task.kind == "look-first"]
+    tasks = [task for task in load("starter").listed("eval", 100) if task.kind == "look-first"]
     for task in tasks:
         [answer] = [text.strip() for text in task.files.values() if ".txt" in text]
         assert f" {answer}" not in task.steps[0].instruction
@@ -163,9 +172,15 @@ def test_a_task_made_wrongly_is_refused(make, named):
         make()
 
 
-def test_a_test_script_that_links_out_of_its_folder_is_refused(tmp_path):
-    task = write_task(tmp_path / "task")
-    (task / "tests/test.sh").rename(tmp_path / "shared.sh")
-    (task / "tests/test.sh").symlink_to(tmp_path / "shared.sh")
+@pytest.mark.parametrize("name", ["tests/test.sh", "tests", "instruction.md", "task.toml", "environment", "solution"])
+def test_a_link_out_of_the_task_is_refused(tmp_path, name):
+    task = write_task(tmp_path / "task", data="")
+    (task / name).rename(tmp_path / "outside")
+    (task / name).symlink_to(tmp_path / "outside")
     with pytest.raises(ConfigError, match="link"):
-        load_tasks([str(task)])
+        load(str(task))
+
+
+def test_no_file_of_the_bugfix_families_is_named_like_a_standard_module():
+    tasks = [task for split in ("train", "eval") for task in load("bugfix").listed(split, 60)]
+    assert not {name.removesuffix(".py") for task in tasks for name in task.files} & sys.stdlib_module_names

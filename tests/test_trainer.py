@@ -260,12 +260,12 @@ def test_the_gap_is_over_current_tokens_or_else_the_probe_and_stops_the_step():
     learner, before = make_learner(model), weights(model)
 
     def gap(*groups, probe=1e-4):
-        return learner.update(groups, 1, 0.0, lambda gaps: checked_gap(probe, 0.01, gaps))["logprob_gap"]
+        return learner.update(groups, 1, 0.0, lambda gaps: checked_gap(probe, 0.01, gaps), "grpo")["logprob_gap"]
 
     assert gap(pair(model, version=1), pair(model, drift=1)) < 1e-5
     assert gap(pair(model, drift=1)) == 1e-4
     with pytest.raises(RunError, match="have parted"):
-        learner.update([pair(model, drift=1, version=1)], 1, 1.0, lambda gaps: checked_gap(0, 0.01, gaps))
+        learner.update([pair(model, drift=1, version=1)], 1, 1.0, lambda gaps: checked_gap(0, 0.01, gaps), "grpo")
     assert torch.equal(weights(model), before) and not learner.half_updated
 
 

@@ -79,6 +79,15 @@ class Display(Watcher):
             parts += [f"{metrics['aborted']} aborted"] if metrics.get("aborted") else []
             self._notes.print(f"{self._elapsed():>6}  step {metrics['step']:>3}  {'  '.join(parts)}")
 
+    def result(self, text: str) -> None:
+        if self._stdout.isatty() and not self._bar.disable:  # above the bar, and not through it
+            self._notes.print(text)
+        else:
+            print(text, file=self._stdout, flush=True)
+
+    def note(self, text: str) -> None:
+        self._notes.print(text)
+
     def run_summary(self, episodes: Sequence[Episode]) -> None:
         kinds = defaultdict(list)
         for episode in episodes:
@@ -92,13 +101,16 @@ class Display(Watcher):
         self._stop_bar()
         self._results.print(table)
 
-    def training_summary(self, folder: RunFolder) -> None:
-        evaluations = [line["eval_kinds"] for line in folder.metrics() if "eval_kinds" in line]
-        before, after = evaluations[0], evaluations[-1]
-        table = _table("eval success (95% interval)", "before", "after")
-        for kind in before if len(before) <= KINDS_SHOWN else ():
-            table.add_row(kind, _rate([before[kind]]), _rate([after[kind]] if kind in after else []))
-        table.add_row("all", _rate(list(before.values())), _rate(list(after.values())), style="bold")
+    def training_summary(self, folder: RunFolder, sft_steps: int) -> None:
+        kinds = {line["step"]: line["eval_kinds"] for line in folder.metrics() if "eval_kinds" in line}
+        steps = {"before": min(kinds), "after SFT": sft_steps, "after": max(kinds)}
+        columns = {
+            name: kinds[step] for name, step in steps.items() if name != "after SFT" or min(kinds) < step < max(kinds)
+        }
+        table = _table("eval success (95% interval)", *columns)
+        for kind in columns["before"] if len(columns["before"]) <= KINDS_SHOWN else ():
+            table.add_row(kind, *(_rate([column[kind]] if kind in column else []) for column in columns.values()))
+        table.add_row("all", *(_rate(list(column.values())) for column in columns.values()), style="bold")
         self._stop_bar()
         self._results.print(table)
         self._results.print(f"Trained in {self._elapsed()}. The model is in {folder.checkpoint()}", soft_wrap=True)

@@ -1,5 +1,6 @@
 """The `sandgym` program, and its exit statuses."""
 
+import io
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from sandgym.cli.doctor import doctor
 from sandgym.cli.images import images
 from sandgym.cli.run import run
 from sandgym.cli.sweep import sweep
+from sandgym.cli.tasks import tasks
 from sandgym.cli.terminal import printable
 from sandgym.cli.train import train
 from sandgym.errors import ConfigError, SandgymError
@@ -23,7 +25,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, images, sweep, doctor):
+for command in (run, train, tasks, images, sweep, doctor):
     app.command(command)
 
 
@@ -37,6 +39,8 @@ def _complain(message: str) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a task's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("sandgym").addHandler(_Notes())
     logging.getLogger("sandgym").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -28,5 +28,5 @@ def train(config: str, /, *overrides: str, out: Path | None = None, resume: bool
 
     settings = load_config(config, parse_overrides(overrides))
     with Display(json_metrics=json, show_steps=True) as display:
-        display.training_summary(asyncio.run(train_policy(settings, out, display, resume=resume)))
+        display.training_summary(asyncio.run(train_policy(settings, out, display, resume=resume)), settings.sft_steps)
     return 0

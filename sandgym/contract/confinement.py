@@ -123,6 +123,33 @@ class ConfinementContract(Fixtures):
                 seen = await self.output(provider, connects(*public.getsockname()), network=mode)
             assert seen == ("yes\n" if mode == "public" else "no\n")
 
+    async def test_the_network_is_switched_off_and_on(self, provider):
+        self.require(provider, "switches_network")
+        if "public" not in provider.capabilities(self.spec).networks or not self.outside:
+            pytest.skip("it needs a public network, and `outside`")
+        spec = replace(self.spec, other_networks=frozenset({"public"}))
+        await provider.check(spec)
+        with socket.create_server((self.outside, 0)) as server:
+            async with provider.open(spec) as box:
+                seen = [(await box.exec(knock := connects(*server.getsockname()))).output]
+                for network in ("public", "no-network", "public"):
+                    await box.connect(network)
+                    seen.append((await box.exec(knock)).output)
+        assert seen == ["no\n", "yes\n"] * 2
+
+    async def test_the_agent_and_the_grader_each_have_their_own_user(self, provider, box):
+        self.require(provider, "several_users")
+        await box.become("nobody")
+        seen = [(await box.exec("id -un; touch /etc/mine 2>/dev/null || echo refused")).output]
+        for user in (None, "daemon"):
+            async with box.grading() as shell:
+                await shell.become(user)
+                seen.append((await shell.exec("id -un >/logs/verifier/who; cat /logs/verifier/who")).output)
+        seen.append((await box.exec("id -un")).output)
+        await box.become(None)
+        seen.append((await box.exec("id -un; echo $HOME")).output)
+        assert seen == ["nobody\nrefused\n", "root\n", "daemon\n", "nobody\n", "root\n/root\n"]
+
     async def test_sandboxes_on_a_public_network_cannot_reach_each_other(self, provider):
         if "public" not in provider.capabilities(self.spec).networks:
             pytest.skip("the provider does not declare a public network")

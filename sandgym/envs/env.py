@@ -1,17 +1,23 @@
 """A task in a live sandbox: reset, step, grade."""
 
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from sandgym.envs.artifacts import collect
 from sandgym.envs.clock import Clock
-from sandgym.envs.grading import Grade, grade
-from sandgym.envs.task import Step, Task
-from sandgym.errors import PolicyLimit, ProviderError, SandboxError
-from sandgym.providers.base import Provider, Sandbox
+from sandgym.envs.grading import Grade, Graders, call_grader
+from sandgym.envs.guard import RUNS_PYTHON, Guard
+from sandgym.envs.scripts import source_of
+from sandgym.envs.stage import staged
+from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, for_phases
+from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError
+from sandgym.providers.base import Provider, Sandbox, Shell
+from sandgym.providers.images.recipe import bases
 from sandgym.records import Turn
-from sandgym.settings import Settings
+from sandgym.settings import Settings, read_text
 
 
 class Limits(Settings):
@@ -33,14 +39,15 @@ class Limits(Settings):
 class Env:
     sandbox: Sandbox
 
-    def __init__(self, task: Task, provider: Provider, limits: Limits) -> None:
+    def __init__(self, task: Task, provider: Provider, limits: Limits, graders: Graders | None = None) -> None:
         self.task = task
         self.limits = limits
         self.clock = Clock()
         self.turns: list[Turn] = []
-        self._provider = provider
+        self._provider, self._graders = provider, graders or Graders()
         self._stack = AsyncExitStack()
-        self.begin(0)
+        self._guard: Guard | None = None
+        self._step = self._first_turn = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,18 +70,33 @@ class Env:
     async def reset(self) -> str:
         """Start a fresh sandbox at the first step, and return its instruction."""
         await self._stack.aclose()
-        self.turns = []
-        self.begin(0)
-        self.sandbox = await self._stack.enter_async_context(self._provider.open(self.task.sandbox))
-        if self.task.files:
-            try:
-                await self.sandbox.upload(self.task.files, self.sandbox.workdir)
-            except SandboxError as error:  # no agent has acted yet
-                raise ProviderError(f"the task's files did not fit its sandbox: {error}") from error
+        task, self.turns, self._guard = self.task, [], None
+        self._stage = await self._stack.enter_async_context(
+            staged(self._provider, task.sandbox, task.files, task.healthcheck)
+        )
+        self.sandbox = self._stage.box
+        try:
+            await self.begin(0)
+            if task.guard and any(RUNS_PYTHON.search(_tests_of(step)) for step in task.steps if not step.verifier):
+                await self._stage.enter(Phase(network=self.current.acting.network))  # as the user who will look again
+                self._guard = await Guard.post(self.sandbox, self._graders.guarded_files)
+                await self._stage.enter(self.current.acting)
+        except SandboxError as error:  # no agent has acted yet
+            raise ProviderError(f"the task's sandbox did not get ready: {error}") from error
         return self.instruction
 
-    def begin(self, step: int) -> None:
-        self._step, self._first_turn = step, len(self.turns)
+    async def begin(self, index: int, *, prepare: bool = True) -> None:
+        """Go to a step. Raises SandboxError if its setup or healthcheck fails, as bad earlier work can cause."""
+        self._step, self._first_turn = index, len(self.turns)
+        step = self.current
+        await self._stage.enter(Phase(step.acting.user))
+        if step.files:
+            await self.sandbox.upload(step.files, self.sandbox.workdir)
+        if prepare:
+            if step.setup and (failure := await self._stage.run(step.setup, self.task.sandbox.build_seconds)):
+                raise SandboxError(f"the step's setup failed with {failure}")
+            await self._stage.until_healthy(step.healthcheck)
+        await self._stage.enter(step.acting)
 
     async def step(self, action: str, *, seconds: float | None = None) -> Turn:
         """Run a shell command, for `seconds` at most. Raises PolicyLimit when turns or time run out."""
@@ -99,11 +121,64 @@ class Env:
         self.turns.append(Turn(action, observation, None))
         return self.turns[-1]
 
-    async def grade(self) -> Grade:
-        return await grade(self.sandbox, self.current.grader, self.current.grader_seconds or self.limits.grader_seconds)
+    async def grade(self, *, fill_cache: bool = False) -> Grade:
+        """A finite reward, or a GradingError. A ProviderError passes through: that is never the agent's doing."""
+        step, seconds = self.current, self.current.grader_seconds or self.limits.grader_seconds
+        try:
+            async with AsyncExitStack() as stack:
+                if step.verifier:
+                    shells, note = await self._shells_apart(step.verifier, stack), ""
+                else:
+                    await self._stage.connect(step.grading)
+                    shells = [await stack.enter_async_context(self.sandbox.grading())]
+                    note = await self._guard.undo(shells[0], self.task, _tests_of(step)) if self._guard else ""
+                    if step.grading.user:
+                        await shells[0].become(step.grading.user)
+                if not isinstance(step.grader, Script):
+                    return await call_grader(step.grader, seconds, *shells)
+                key = self.cache_key(self._step)
+                grade = await self._graders.run_tests(shells[0], self.task, step.grader, seconds, key)
+                if key and fill_cache:
+                    await self._graders.packages.keep(shells[0], key)
+                return replace(grade, output=note + grade.output)
+        except SandboxError as error:
+            raise GradingError(str(error)) from error
+
+    def cache_key(self, index: int) -> str | None:
+        """Of the packages that a step's grader downloads, if it does."""
+        step = self.task.steps[index]
+        spec = step.verifier.sandbox if step.verifier else self.task.sandbox
+        if not self.task.downloads or (step.grading.network or spec.network) == "no-network":
+            return None
+        base = spec.image or (spec.build and " ".join(bases(read_text(spec.build / "Dockerfile"))))
+        return self._graders.packages.key(_tests_of(step), base or "")
+
+    async def _shells_apart(self, verifier: Verifier, stack: AsyncExitStack) -> list[Shell]:
+        """For a Script, the verifier's shell with the artifacts in place. For a function, one in each sandbox."""
+        step, shells, files = self.current, list[Shell](), dict[str, bytes]()
+        for hook in verifier.hooks:
+            await self._stage.enter(Phase(hook.user, step.acting.network))
+            await self._stage.run(hook.command, hook.seconds)
+        if isinstance(step.grader, Script):
+            async with self.sandbox.grading() as shell:
+                files = await collect(shell, [*verifier.artifacts, Artifact("/logs/artifacts")])
+            if self._step == len(self.task.steps) - 1:
+                await self._stack.aclose()
+        else:
+            shells.append(await stack.enter_async_context(self.sandbox.grading()))
+        spec = for_phases(verifier.sandbox, step.grading)
+        stage = await stack.enter_async_context(staged(self._provider, spec, verifier.files, verifier.healthcheck))
+        if files:
+            await stage.box.upload(files, "/")
+        await stage.enter(step.grading)
+        return [*shells, stage.box]
 
     def _check_budget(self) -> None:
         if self.turns_left <= 0:
             raise PolicyLimit("turns")
         if self.clock.left <= 0:
             raise PolicyLimit("time")
+
+
+def _tests_of(step: Step) -> str:
+    return source_of(step.grader, "test.sh") if isinstance(step.grader, Script) else ""

@@ -52,12 +52,19 @@ class Family:
         )
 
 
+DEFINED: dict[str, Family] = {}
+"""This process's families by name, so that one made in a notebook needs no file."""
+
+
 def family(make: Callable[[Draw], Task]) -> Family:
     """Decorate a function from a Draw to a Task. All its randomness must come from `draw.rng`."""
-    return Family(make.__name__, make, Path(make.__code__.co_filename).resolve())
+    source = Path(make.__code__.co_filename)
+    made = DEFINED[make.__name__] = Family(make.__name__, make, source.resolve() if source.is_file() else None)
+    return made
 
 
 def _split_of(task: Task) -> Split:
-    files = task.files.name if isinstance(task.files, Path) else sorted(task.files.items())
-    digest = hashlib.sha256(repr(([step.instruction for step in task.steps], files)).encode()).digest()
+    every = [task.files, *(step.files for step in task.steps if step.files)]
+    files = [files.name if isinstance(files, Path) else sorted(files.items()) for files in every]
+    digest = hashlib.sha256(repr(([step.instruction for step in task.steps], *files)).encode()).digest()
     return "train" if digest[0] % HELD_OUT_ONE_IN else "eval"

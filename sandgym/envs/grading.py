@@ -1,83 +1,97 @@
 """Getting a reward out of a sandbox."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from pydantic import NonNegativeInt
+
+from sandgym.envs import downloads, guard, rewards
 from sandgym.envs.clock import Clock
-from sandgym.envs.scripts import install
-from sandgym.envs.task import HostGrader, Script
-from sandgym.errors import GradingError, PolicyLimit, ProviderError, RunError, SandboxError
-from sandgym.providers.base import Sandbox, Shell
+from sandgym.envs.scripts import install, source_of
+from sandgym.envs.task import HostGrader, Script, Task
+from sandgym.errors import DownloadError, GradingError, PolicyLimit, ProviderError, RunError
+from sandgym.providers.base import Shell
+from sandgym.settings import Settings
 
 REWARDS = "/logs/verifier"
 REWARD_BYTES = 2**16
-OUTPUT_BYTES = 4000
+READ_BYTES, KEPT_BYTES = 2**18, 4000  # of test.sh's output
+
+
+class GradingConfig(Settings):
+    reward_key: str = "reward"
+    """Which of reward.json's numbers is trained."""
+    ctrf: bool = False
+    """Below a full reward, give the share of tests that passed in /logs/verifier/ctrf.json."""
+    package_cache_mb: NonNegativeInt = 512
 
 
 @dataclass(frozen=True)
 class Grade:
     reward: float
     output: str = ""
+    named: Mapping[str, float] = field(default_factory=dict)
+
+    def reaches(self, least: float | Mapping[str, float] | None) -> bool:
+        if isinstance(least, Mapping):
+            return all({"reward": self.reward, **self.named}.get(name, -1e99) >= bar for name, bar in least.items())
+        return least is None or self.reward >= least
 
 
-async def grade(box: Sandbox, grader: Script | HostGrader, seconds: float) -> Grade:
-    """A finite reward, or a GradingError. A ProviderError passes through: that is never the agent's doing."""
-    try:
-        async with box.grading() as shell:
-            if isinstance(grader, Script):
-                return await _run_tests(shell, grader, seconds)
-            return await _call(shell, grader, seconds)
-    except SandboxError as error:
-        raise GradingError(str(error)) from error
+class Graders:
+    """What all of a run's gradings share."""
+
+    def __init__(self, config: GradingConfig | None = None) -> None:
+        self.config = config or GradingConfig()
+        self.packages = downloads.PackageCache(self.config.package_cache_mb)
+        self.guarded_files: dict[str, bytes] = {}
+
+    async def run_tests(self, shell: Shell, task: Task, tests: Script, seconds: float, cache_key: str | None) -> Grade:
+        if cache_key:
+            await self.packages.lend(shell, cache_key)
+        command = await install(tests, shell, "/tests/test.sh", downloads.ENV if cache_key else None)
+        # Unbuffered, or a pytest that is made to exit at once would leave no trace for the guard.
+        result = await shell.exec(f"export PYTHONUNBUFFERED=1; {command}", timeout=seconds, limit=READ_BYTES)
+        output = result.output
+        if len(output) > KEPT_BYTES:
+            output = f"{output[: KEPT_BYTES // 2]}\n[... cut ...]\n{output[-KEPT_BYTES // 2 :]}"
+        fault = task.downloads and downloads.fault_before_tests(source_of(tests, "test.sh"), result.output)
+        try:
+            if result.timed_out:
+                raise GradingError(f"test.sh took more than {seconds:g} s")
+            grade = await self._read(shell, output)
+        except GradingError:
+            if not fault:
+                raise
+            grade = Grade(0)
+        if fault and grade.reward <= 0:
+            raise DownloadError(f"test.sh could not download what it needs: {fault}")
+        if task.guard and grade.reward > 0 and guard.CUT_SHORT.search(result.output):
+            return Grade(0, f"{output}\n[the guard gave 0, as pytest exited before its summary]\n")
+        return grade
+
+    async def _read(self, shell: Shell, output: str) -> Grade:
+        named = {}
+        if (data := await shell.download(f"{REWARDS}/reward.json", limit=REWARD_BYTES)) is not None:
+            reward = rewards.chosen_reward(named := rewards.parse_named_rewards(data), self.config.reward_key)
+        elif (data := await shell.download(f"{REWARDS}/reward.txt", limit=REWARD_BYTES)) is not None:
+            reward = rewards.parse_text_reward(data)
+        else:
+            ending = f"; its output ended: {output.strip()[-200:]}" if output.strip() else ""
+            raise GradingError(f"test.sh wrote no {REWARDS}/reward.txt{ending}")
+        if self.config.ctrf and reward < 1 and (report := await shell.download(f"{REWARDS}/ctrf.json")):
+            reward = max(reward, rewards.share_passed(report))
+        return Grade(reward, output, named)
 
 
-async def _call(shell: Shell, grader: HostGrader, seconds: float) -> Grade:
+async def call_grader(grader: HostGrader, seconds: float, *shells: Shell) -> Grade:
     try:
         async with Clock().running(seconds):
-            reward = await grader(shell)
+            reward = await grader(*shells)
     except (ProviderError, RunError):
         raise
     except PolicyLimit:
         raise GradingError(f"the grader took more than {seconds:g} s") from None
     except Exception as error:
         raise GradingError(f"the grader raised {type(error).__name__}: {error}") from error
-    return Grade(_finite(reward, "the grader's result"))
-
-
-async def _run_tests(shell: Shell, tests: Script, seconds: float) -> Grade:
-    result = await shell.exec(await install(tests, shell, "/tests/test.sh"), timeout=seconds, limit=OUTPUT_BYTES)
-    if result.timed_out:
-        raise GradingError(f"test.sh took more than {seconds:g} s")
-    for name, parse in (("reward.json", parse_json_reward), ("reward.txt", parse_text_reward)):
-        data = await shell.download(f"{REWARDS}/{name}", limit=REWARD_BYTES)
-        if data is not None:
-            return Grade(parse(data), result.output)
-    ending = f"; its output ended: {result.output.strip()[-200:]}" if result.output.strip() else ""
-    raise GradingError(f"test.sh wrote no {REWARDS}/reward.txt{ending}")
-
-
-def parse_text_reward(data: bytes) -> float:
-    text = data.decode("utf-8-sig", errors="replace")
-    try:
-        return _finite(float(text), "reward.txt")
-    except ValueError:
-        raise GradingError(f"reward.txt is {text!r:.60}, not a number") from None
-
-
-def parse_json_reward(data: bytes) -> float:
-    """The number named `reward`, or the only one."""
-    try:
-        rewards = json.loads(data)
-    except (ValueError, RecursionError):
-        raise GradingError("reward.json is not JSON") from None
-    if not isinstance(rewards, dict) or not ("reward" in rewards or len(rewards) == 1):
-        raise GradingError("reward.json must be an object with the key 'reward', or with one key only")
-    return _finite(rewards.get("reward", next(iter(rewards.values()))), "reward.json")
-
-
-def _finite(value: object, what: str) -> float:
-    value = value.item() if hasattr(value, "item") and getattr(value, "ndim", 0) == 0 else value  # NumPy's scalars
-    # The bound keeps a group's variance, and float32 advantages, finite too.
-    if isinstance(value, int | float) and abs(value) < 1e15:
-        return float(value)
-    raise GradingError(f"{what} is {value!r:.60}, not a finite number")
+    return Grade(rewards.finite(reward, "the grader's result"))

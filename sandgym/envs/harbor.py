@@ -1,199 +1,197 @@
 """Reading a Harbor task folder."""
 
-import logging
+import os
 import re
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
-
-from sandgym.envs.task import Script, Step, Task
+from sandgym.envs.harbor_toml import EnvironmentTable, HealthcheckTable, StepTable, read_toml
+from sandgym.envs.task import Artifact, Healthcheck, Hook, Phase, Script, Step, Task, Verifier
 from sandgym.errors import ConfigError
-from sandgym.providers.base import Network, SandboxSpec
-from sandgym.settings import Settings, read_text
+from sandgym.providers.base import Files, SandboxSpec
+from sandgym.settings import read_text
 
-log = logging.getLogger(__name__)
-
-# Harbor settings that change what a task means and that we do not honour: a task that uses one is refused.
-UNSUPPORTED = {
-    "steps",
-    "agent.user",
-    "agent.network_mode",
-    "agent.allowed_hosts",
-    "verifier.user",
-    "verifier.network_mode",
-    "verifier.allowed_hosts",
-    "verifier.environment",
-    "verifier.collect",
-    "environment.allowed_hosts",
-    "environment.gpus",
-    "environment.gpu_types",
-    "environment.tpu",
-    "environment.healthcheck",
-    "environment.mcp_servers",
-    "environment.skills_dir",
-}
-# Harbor settings that only describe a task, or that matter only together with one of the above.
-INERT = {
-    "version",
-    "schema_version",
-    "source",
-    "task",
-    "artifacts",
-    "multi_step_reward_strategy",
-}
 CANARY = re.compile(r"\A(?:[ \t]*(?:#|<!--)[^\n]*canary[^\n]*\n\s*)+", re.IGNORECASE)
-
-
-class _Table(Settings):
-    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
-
-
-class _Agent(_Table):
-    timeout_sec: PositiveFloat | None = None
-
-
-class _WithEnv(_Table):
-    env: dict[str, str] = Field(default_factory=dict)
-
-    @field_validator("env")
-    @classmethod
-    def _no_host_variables(cls, env: dict[str, str]) -> dict[str, str]:
-        """`${NAME:-fallback}` takes its fallback: a sandbox gets nothing of the host's."""
-        env = {name: re.sub(r"\A\$\{\w+:-(.*)\}\Z", r"\1", value) for name, value in env.items()}
-        for name, value in env.items():
-            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
-                raise ValueError(f"'{name}' cannot be set as a variable")
-            if re.fullmatch(r"\$\{\w+\}", value):
-                raise ValueError(f"{name} asks for the host's {value}, and tasks get no host variables")
-        return env
-
-
-class _Verifier(_WithEnv):
-    timeout_sec: PositiveFloat | None = None
-    environment_mode: Literal["shared"] = "shared"
-
-
-class _Environment(_WithEnv):
-    os: Literal["linux"] = "linux"
-    docker_image: str | None = Field(default=None, pattern=r"^\w[\w./:@-]*$")
-    build_timeout_sec: PositiveFloat = 600
-    workdir: str | None = Field(default=None, pattern=r"^/[^\x00]*$")
-    cpus: PositiveFloat | None = None
-    memory_mb: PositiveInt | None = None
-    storage_mb: PositiveInt | None = None
-    memory: PositiveInt | None = None
-    storage: PositiveInt | None = None
-    network_mode: Network | None = None
-    allow_internet: bool | None = None
-
-    @field_validator("memory", "storage", mode="before")
-    @classmethod
-    def _megabytes(cls, size: Any) -> int:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG])I?B?", str(size).strip().upper())
-        if not match:
-            raise ValueError(f"expected a size such as '2G' or '512M', not {size!r}")
-        return max(1, int(float(match[1]) * {"K": 1 / 1024, "M": 1, "G": 1024}[match[2]]))
-
-
-class _Ours(Settings):
-    """Settings that Harbor lacks. They sit in its free-form table, so that it still loads the task."""
-
-    keep_processes: bool = False
-    provider: str | None = None
-
-
-class _Metadata(Settings):
-    model_config = ConfigDict(extra="ignore")
-    sandgym: _Ours = Field(default_factory=_Ours)
-
-
-class _TaskToml(_Table):
-    metadata: _Metadata = Field(default_factory=_Metadata)
-    agent: _Agent = Field(default_factory=_Agent)
-    verifier: _Verifier = Field(default_factory=_Verifier)
-    solution: _WithEnv = Field(default_factory=_WithEnv)
-    environment: _Environment = Field(default_factory=_Environment)
+HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
+COMPOSE_FILES = "docker-compose.yaml", "docker-compose.yml"
+# Read without its BOM and carriage returns, since uploads to the working directory go byte for byte.
+RUN_SETUP = r"""bash -c "$(sed '1s/^\xef\xbb\xbf//; s/\r$//' setup.sh)" "$PWD/setup.sh" """
 
 
 def is_task(folder: Path) -> bool:
-    return (folder / "task.toml").exists() or (folder / "instruction.md").exists()
+    return os.path.lexists(folder / "task.toml") or os.path.lexists(folder / "instruction.md")
 
 
-def load_task(folder: Path, task_id: str) -> Task:
-    config = _read_config(folder / "task.toml")
-    instruction = CANARY.sub("", read_text(folder / "instruction.md")).strip()
-    if not instruction:
-        raise ConfigError(f"{folder / 'instruction.md'}: the instruction is empty")
-    if not (folder / "tests/test.sh").is_file():
-        raise ConfigError(f"{folder / 'tests/test.sh'}: missing; it grades the task, into /logs/verifier/reward.txt")
-
-    folder = folder.resolve()
-    for script in (folder / "tests/test.sh", folder / "solution/solve.sh"):
-        if not script.resolve().is_relative_to(script.parent.resolve()):
-            raise ConfigError(
-                f"{script}: a link that leads out of its folder does not reach the sandbox; copy the file"
-            )
-    environment = folder / "environment"
-    spec = _spec(config, folder)
-    is_context = spec.compose or (environment / "Dockerfile").exists()
-    step = Step(
-        instruction=instruction,
-        grader=Script(folder / "tests", config.verifier.env),
-        solution=Script(folder / "solution", config.solution.env) if (folder / "solution/solve.sh").is_file() else None,
-        agent_seconds=config.agent.timeout_sec,
-        grader_seconds=config.verifier.timeout_sec,
-    )
-    return Task(
-        id=task_id,
-        kind=task_id,
-        steps=(step,),
-        files=environment if environment.is_dir() and not is_context else {},
-        sandbox=spec,
-    )
+def load_task(folder: Path, task_id: str, host_env: Collection[str], warn: Callable[[str], None]) -> Task:
+    """`host_env` names the host's variables that `${NAME}` may read."""
+    return _Folder(folder, host_env, warn).task(task_id)
 
 
-def _read_config(path: Path) -> _TaskToml:
-    try:
-        config = _TaskToml.parse(tomllib.loads(read_text(path)), str(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}: {error}") from None
-    extras = dict(_extras(config))
-    if refused := [key for key, value in extras.items() if key in UNSUPPORTED and value]:
-        raise ConfigError(f"{path}: not supported: {', '.join(refused)}")
-    if unknown := sorted(extras.keys() - UNSUPPORTED - INERT):
-        log.warning("%s: unknown keys have no effect: %s", path, ", ".join(unknown))
-    return config
+class _Folder:
+    def __init__(self, folder: Path, host_env: Collection[str], warn: Callable[[str], None]) -> None:
+        self._shown, self._root, self._host_env, self._warn = folder, folder.resolve(), host_env, warn
+        self._config = read_toml(self._needed("task.toml", "it holds the task's settings, and may be empty"))
+        self._ignore_root = self._root if self._find(".harborignore") else None
+        if unknown := sorted(set(self._config.unknown_keys())):
+            warn(f"unknown keys in task.toml have no effect: {', '.join(unknown)}")
+
+    def task(self, task_id: str) -> Task:
+        config, ours = self._config, self._config.metadata.sandgym
+        spec, files = self._sandbox(config.environment, "environment")
+        return Task(
+            id=task_id,
+            kind=task_id,
+            steps=tuple(self._step(table) for table in config.steps or [StepTable()]),
+            files=files,
+            sandbox=spec,
+            reward_strategy=config.multi_step_reward_strategy,
+            healthcheck=_healthcheck(config.environment.healthcheck),
+            mcp_servers=config.environment.mcp_servers,
+            guard=ours.guard,
+            downloads=ours.downloads,
+        )
+
+    def _step(self, own: StepTable) -> Step:
+        config, home = self._config, f"steps/{own.name}/" if own.name else ""
+        path = self._needed(f"{home}instruction.md", "it is the prompt")
+        if not (instruction := CANARY.sub("", read_text(path)).strip()):
+            raise ConfigError(f"{path}: the instruction is empty")
+        if skills := config.environment.skills_dir:
+            instruction += f"\n\nSkills that may help are in {skills}, each a folder with a SKILL.md."
+        verifier = self._verifier(own, home)
+        acting, grading = (
+            Phase(first.user or second.user, first.network_mode or second.network_mode)
+            for first, second in ((own.agent, config.agent), (own.verifier, config.verifier))
+        )
+        workdir = self._find(f"{home}workdir", folder=True) if home else None
+        return Step(
+            instruction=instruction,
+            grader=self._tests(own, home, baked=bool(verifier and verifier.has_tests)),
+            solution=self._solution(home),
+            agent_seconds=own.agent.timeout_sec or config.agent.timeout_sec,
+            grader_seconds=(own.verifier if home else config.verifier).timeout_sec,  # Harbor's steps do not inherit it
+            files=workdir or {},
+            setup=RUN_SETUP if workdir and self._find(f"{home}workdir/setup.sh") else None,
+            healthcheck=_healthcheck(own.healthcheck),
+            min_reward=own.min_reward,
+            acting=acting,
+            grading=grading,
+            verifier=verifier,
+        )
+
+    def _tests(self, own: StepTable, home: str, *, baked: bool) -> Script:
+        env = self._filled(self._config.verifier.env | own.verifier.env, "verifier")
+        if baked:
+            return Script({}, env)
+        if not (home and self._find("tests/test.sh")):
+            self._needed(f"{home}tests/test.sh", "it grades the task, into /logs/verifier/reward.txt")
+        names = dict.fromkeys([f"{home}tests", "tests"])
+        top, *below = [path for name in names if (path := self._find(name, folder=True))]
+        return Script(top, env, below[0] if below else None, self._ignore_root)
+
+    def _solution(self, home: str) -> Script | None:
+        script = self._find(f"{home}solution/solve.sh") or (home and self._find("solution/solve.sh"))
+        if not script:
+            return None
+        try:
+            return Script(script.parent, self._filled(self._config.solution.env, "solution"), None, self._ignore_root)
+        except ConfigError as error:  # only the oracle needs it
+            self._warn(f"the solution is left out: {str(error).partition('task.toml: ')[2]}")
+            return None
+
+    def _verifier(self, own: StepTable, home: str) -> Verifier | None:
+        config = self._config
+        if (own.verifier.mode or config.verifier.mode) != "separate":
+            return None
+        artifacts, hooks = (*config.artifacts, *own.artifacts), (*config.verifier.collect, *own.verifier.collect)
+        if others := ({item.service for item in artifacts} | {hook.service for hook in hooks}) - {"main"}:
+            raise self._refusal(f"artifacts and verifier.collect reach only the service main, not {min(others)}")
+        table = own.verifier.environment or config.verifier.environment or config.environment
+        image, context, has_tests = config.environment.docker_image, "environment", False
+        for given, name in ((own.verifier.environment, f"{home}tests"), (config.verifier.environment, "tests")):
+            if (given and given.docker_image) or any(self._find(f"{name}/{n}") for n in ("Dockerfile", *COMPOSE_FILES)):
+                image, context, has_tests = given.docker_image if given else None, name, True
+                break
+        spec, files = self._sandbox(table.model_copy(update={"docker_image": image}), context)
+        return Verifier(
+            sandbox=replace(spec, keep_processes=True),
+            files={} if has_tests else files,
+            artifacts=tuple(Artifact(item.source, item.exclude) for item in artifacts),
+            hooks=tuple(Hook(hook.command, hook.timeout_sec, hook.user) for hook in hooks),
+            healthcheck=_healthcheck(table.healthcheck),
+            has_tests=has_tests,
+        )
+
+    def _sandbox(self, table: EnvironmentTable, name: str) -> tuple[SandboxSpec, Files]:
+        """The sandbox that the folder `name` describes, and the files for its working directory."""
+        context = self._find(name, folder=True)
+        build = context if context and self._find(f"{name}/Dockerfile") else None
+        compose = context and next(filter(None, (self._find(f"{name}/{file}") for file in COMPOSE_FILES)), None)
+        online = bool(table.docker_image or build or compose) if table.allow_internet is None else table.allow_internet
+        spec = SandboxSpec(
+            image=table.docker_image,
+            build=None if table.docker_image else build,
+            build_seconds=table.build_timeout_sec,
+            compose=compose,
+            keep_processes=self._config.metadata.sandgym.keep_processes,
+            provider=self._config.metadata.sandgym.provider,
+            workdir=table.workdir,
+            env=self._filled(table.env, "environment"),
+            network=table.network_mode or ("public" if online else "no-network"),
+            cpus=table.cpus,
+            memory_mb=table.memory_mb or table.memory or SandboxSpec.memory_mb,
+            storage_mb=table.storage_mb or table.storage or SandboxSpec.storage_mb,
+            hidden=(self._root,),
+        )
+        return spec, context if context and not (build or compose) else {}
+
+    def _filled(self, env: Mapping[str, str], table: str) -> dict[str, str]:
+        filled = dict(env)
+        for key, value in env.items():
+            if match := HOST_VARIABLE.fullmatch(value):
+                name, fallback = match.groups()
+                found = os.environ.get(name, fallback) if name in self._host_env else fallback
+                if found is None:
+                    why = "which is not set" if name in self._host_env else f"which needs host_env=[{name}]"
+                    raise self._refusal(f"{table}.env asks for the host's {name}, {why}")
+                filled[key] = found
+        return filled
+
+    def _find(self, name: str, *, folder: bool = False) -> Path | None:
+        """A file or folder of the task's, if it is there. A link out of the task could read any file of the host's."""
+        path = self._root / name
+        if not os.path.lexists(path):
+            return None
+        parts = name.split("/")
+        if any(os.path.islink(os.path.join(self._root, *parts[:count])) for count in range(1, len(parts) + 1)):
+            # A script travels with its folder only.
+            limit = path.parent if name.endswith(".sh") and not path.parent.is_symlink() else self._root
+            if not Path(os.path.realpath(path)).is_relative_to(limit):
+                raise ConfigError(
+                    f"{self._shown / name}: a link that leads out of its folder is refused; copy the file"
+                )
+        if not (os.path.isdir(path) if folder else os.path.isfile(path)):
+            raise ConfigError(f"{self._shown / name}: expected a {'folder' if folder else 'regular file'}")
+        return path
+
+    def _needed(self, name: str, why: str) -> Path:
+        if not self._find(name):
+            raise ConfigError(f"{self._shown / name}: missing; {why}")
+        return self._shown / name
+
+    def _refusal(self, why: str) -> ConfigError:
+        return ConfigError(f"{self._shown / 'task.toml'}: {why}")
 
 
-def _extras(table: _Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table:
-        if isinstance(value, _Table):
-            yield from _extras(value, f"{key}.")
-        elif key in (table.model_extra or {}):
-            yield prefix + key, value
-
-
-def _spec(config: _TaskToml, folder: Path) -> SandboxSpec:
-    table, environment = config.environment, folder / "environment"
-    build = environment if (environment / "Dockerfile").exists() else None
-    composes = (environment / f"docker-compose.{ending}" for ending in ("yaml", "yml"))
-    compose = next(filter(Path.exists, composes), None)
-    online = bool(table.docker_image or build or compose) if table.allow_internet is None else table.allow_internet
-    return SandboxSpec(
-        image=table.docker_image,
-        build=None if table.docker_image else build,
-        build_seconds=table.build_timeout_sec,
-        compose=compose,
-        keep_processes=config.metadata.sandgym.keep_processes,
-        provider=config.metadata.sandgym.provider,
-        workdir=table.workdir,
-        env=table.env,
-        network=table.network_mode or ("public" if online else "no-network"),
-        cpus=table.cpus,
-        memory_mb=table.memory_mb or table.memory or SandboxSpec.memory_mb,
-        storage_mb=table.storage_mb or table.storage or SandboxSpec.storage_mb,
-        hidden=(folder,),
+def _healthcheck(table: HealthcheckTable | None) -> Healthcheck | None:
+    if not table:
+        return None
+    return Healthcheck(
+        command=table.command,
+        interval=table.interval_sec,
+        timeout=table.timeout_sec,
+        start_seconds=table.start_period_sec,
+        start_interval=table.start_interval_sec,
+        retries=table.retries,
     )

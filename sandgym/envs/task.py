@@ -2,37 +2,103 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Literal
 
-from sandgym.providers.base import Files, SandboxSpec, Shell
+from sandgym.providers.base import ROOT_USERS, Files, Network, SandboxSpec
 
-HostGrader = Callable[[Shell], Awaitable[float]]
-"""Runs on the host and is given a clean shell, so that expected answers never enter the sandbox."""
+HostGrader = Callable[..., Awaitable[float]]
+"""Runs on the host and is given a clean shell, so that expected answers never enter the sandbox. With a Verifier it
+is also given a shell in that sandbox."""
 
 
 @dataclass(frozen=True)
 class Script:
-    """Harbor's kind of grader or solution: a folder with `test.sh` or `solve.sh` in it."""
+    """Harbor's kind of grader or solution: a folder with `test.sh` or `solve.sh` in it.
+
+    It is laid over the folder `base`. A `.harborignore` in the folder `ignore_root` leaves files out.
+    """
 
     files: Files
     env: dict[str, str] = field(default_factory=dict)
+    base: Path | None = None
+    ignore_root: Path | None = None
 
     def __post_init__(self) -> None:
         _check_files(self)
 
 
 @dataclass(frozen=True, kw_only=True)
+class Healthcheck:
+    """A command that must succeed before the agent starts. Failures in the first `start_seconds` do not count."""
+
+    command: str
+    interval: float = 5
+    timeout: float = 30
+    start_seconds: float = 0
+    start_interval: float = 5
+    retries: int = 3
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Who the agent or the grader is, and what it can reach. What is unset is the sandbox's own."""
+
+    user: str | None = None
+    network: Network | None = None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: str
+    exclude: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hook:
+    command: str
+    seconds: float = 60
+    user: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verifier:
+    """A second sandbox for grading, which no agent has touched.
+
+    A Script runs there, on the `artifacts` that the agent's sandbox holds after the `hooks`.
+    """
+
+    sandbox: SandboxSpec = field(default_factory=SandboxSpec)
+    files: Files = field(default_factory=dict)
+    artifacts: tuple[Artifact, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    healthcheck: Healthcheck | None = None
+    has_tests: bool = False
+    """Its image holds /tests already."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """A `solution` that is a string is one shell command, and a tuple of them takes a turn each.
 
-    Timeouts left unset take the run's defaults."""
+    Timeouts left unset take the run's defaults.
+    """
 
     instruction: str
     grader: Script | HostGrader
     solution: Script | str | tuple[str, ...] | None = None
     agent_seconds: float | None = None
     grader_seconds: float | None = None
+    files: Files = field(default_factory=dict)
+    """They go into the working directory. Then `setup` runs, then the healthcheck, and then the agent."""
+    setup: str | None = None
+    healthcheck: Healthcheck | None = None
+    min_reward: float | Mapping[str, float] | None = None
+    """Below it, the episode ends with this step. A mapping is of named rewards."""
+    acting: Phase = Phase()
+    grading: Phase = Phase()
+    verifier: Verifier | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.instruction, str) or not self.instruction.strip():
@@ -47,11 +113,12 @@ class Step:
             raise ValueError("a Step's solution must be a Script, a shell command or a tuple of commands")
         if any(seconds is not None and not seconds > 0 for seconds in (self.agent_seconds, self.grader_seconds)):
             raise ValueError("a Step's agent_seconds and grader_seconds must be more than 0")
+        _check_files(self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Steps share one sandbox, and the reward is their mean. `files` go into the working directory first."""
+    """Steps share one sandbox. `files` go into the working directory first."""
 
     steps: tuple[Step, ...]
     id: str = ""
@@ -60,6 +127,14 @@ class Task:
     sandbox: SandboxSpec = field(default_factory=SandboxSpec)
     turns: int | None = None
     """A cap on each step's turns, below the run's own."""
+    reward_strategy: Literal["mean", "final"] = "mean"
+    """Over the steps that were graded."""
+    healthcheck: Healthcheck | None = None
+    mcp_servers: tuple[Mapping[str, Any], ...] = ()
+    guard: bool = True
+    """Whether to undo what the agent did to Python's and pytest's hooks before a Script grades."""
+    downloads: bool = True
+    """Whether a failed download in a Script can be the network's fault, and not part of the task."""
 
     def __post_init__(self) -> None:
         if not self.steps or not all(isinstance(step, Step) for step in self.steps):
@@ -68,10 +143,27 @@ class Task:
             raise ValueError("a Task's turns must be 1 or more")
         if not isinstance(self.sandbox, SandboxSpec):
             raise ValueError("a Task's sandbox must be a SandboxSpec")
+        if self.reward_strategy not in ("mean", "final"):
+            raise ValueError("a Task's reward_strategy must be mean or final")
         _check_files(self)
+        phases = [step.acting for step in self.steps] + [step.grading for step in self.steps if not step.verifier]
+        phases += [Phase(hook.user) for step in self.steps if step.verifier for hook in step.verifier.hooks]
+        object.__setattr__(self, "sandbox", for_phases(self.sandbox, *phases))
+
+    @property
+    def specs(self) -> list[SandboxSpec]:
+        """Of all the sandboxes that an episode opens."""
+        return [self.sandbox, *(for_phases(s.verifier.sandbox, s.grading) for s in self.steps if s.verifier)]
 
 
-def _check_files(owner: Script | Task) -> None:
+def for_phases(spec: SandboxSpec, *phases: Phase) -> SandboxSpec:
+    """`spec`, with what a provider must know ahead to serve `phases`."""
+    networks = frozenset(phase.network for phase in phases if phase.network) - {spec.network}
+    users = any(phase.user not in (None, *ROOT_USERS) for phase in phases)
+    return replace(spec, other_networks=networks, other_users=users) if networks or users else spec
+
+
+def _check_files(owner: Script | Step | Task) -> None:
     files: object = owner.files
     if isinstance(files, str):
         object.__setattr__(owner, "files", files := Path(files))

@@ -1,12 +1,13 @@
 """The commands, as Python functions."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sandgym.envs.family import Family
 from sandgym.loops.config import ConfigSource, load_config
 from sandgym.loops.run import run_tasks
 from sandgym.loops.train import train_policy
@@ -16,7 +17,8 @@ from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
 
 T = TypeVar("T")
-Tasks = str | Path | Sequence[str | Path]
+Source = str | Path | Family | Mapping[str, Any]
+Tasks = Source | Sequence[Source]
 
 
 async def run_async(

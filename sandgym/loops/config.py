@@ -8,6 +8,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from sandgym.envs.env import Limits
 from sandgym.envs.family import Split
+from sandgym.envs.grading import GradingConfig
+from sandgym.envs.mix import TaskSet
+from sandgym.envs.sources import Sources, load_tasks
 from sandgym.errors import ConfigError
 from sandgym.plugins import Choice
 from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig
@@ -19,7 +22,6 @@ from sandgym.trainer.config import Recipe
 PRESETS = Path(__file__).parents[1] / "presets"
 
 ConfigSource = str | Path | Mapping[str, Any] | None
-Sources = Annotated[tuple[str, ...], BeforeValidator(one_or_more)]
 
 
 class AgentChoice(Choice):
@@ -58,6 +60,12 @@ class Config(Recipe):
 
     format_version: Literal[1] = 1
     tasks: Sources = ()
+    held_out: float = Field(default=0, ge=0, lt=1)
+    """The share of fixed tasks that is kept for evaluation. Families have a split of their own."""
+    skip_broken: bool = False
+    host_env: Annotated[tuple[str, ...], BeforeValidator(one_or_more)] = ()
+    """The host's variables that a task's `${NAME}` may read."""
+    grading: GradingConfig = GradingConfig()
     agent: AgentChoice = AgentChoice()
     provider: Choice | None = None
     """Unset, each task's own, else HARBOR_ENV_TYPE, else `local` where it can run the task, else `docker`."""
@@ -96,6 +104,12 @@ class Config(Recipe):
     """How many versions behind the learner a trained token may be."""
     max_logprob_gap: PositiveFloat | None = None
     """Between sampler and trainer. Unset, well above the rounding of their dtype."""
+    sft_steps: NonNegativeInt = 0
+    """So many of the first `steps` are SFT, as a warm start."""
+    sft_lr: PositiveFloat | None = None
+    """Unset, `learner.lr`."""
+    sft_batch: PositiveInt | None = None
+    """Demonstrations in a step. Unset, `groups_per_step` times `group_size`."""
     demonstrations: str = "oracle"
     """For SFT: oracle, policy, or a run's folder."""
     restore: Restore | None = None
@@ -118,14 +132,37 @@ class Config(Recipe):
     def _fits_together(self) -> Self:
         if self.algorithm == "grpo" and self.group_size < 2:
             raise ValueError("group_size: GRPO compares a group's episodes, so it needs 2 or more")
-        if self.algorithm != "sft" and self.changed("demonstrations"):
-            raise ValueError("demonstrations: they are for algorithm=sft")
+        if self.algorithm != "sft" and not self.sft_steps and self.changed("demonstrations"):
+            raise ValueError("demonstrations: they are for algorithm=sft, or for sft_steps")
+        if self.sft_batch and not self.stages[0].is_shown:
+            raise ValueError("sft_batch: it is for SFT on the oracle or on a run's episodes")
+        if (self.sft_steps and self.algorithm == "sft") or (self.sft_lr and not self.sft_steps):
+            raise ValueError("sft_steps and sft_lr are for a warm start before another algorithm")
         if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
         for key in ("template_options", "limits.context", "device", "dtype"):
             if self.engine.name == "openai" and self.changed(key):
                 raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
         return self
+
+    def task_set(self, sources: Sources = ()) -> TaskSet:
+        """Of `sources`, none of which is then held out, or else of `tasks`."""
+        held_out = 0 if sources else self.held_out
+        return load_tasks(
+            sources or self.tasks, host_env=self.host_env, skip_broken=self.skip_broken, held_out=held_out
+        )
+
+    @property
+    def stages(self) -> list["Config"]:
+        """A warm start is a run of its own as far as its last step, with the same learner."""
+        warm = self.model_copy(update={"algorithm": "sft", "steps": min(self.sft_steps, self.steps)})
+        return [warm, self] if self.sft_steps else [self]
+
+    def rate(self, step: int) -> float:
+        """The learning rate of update `step`, counted from 1. Its schedule begins after the warm start."""
+        if step <= self.sft_steps:
+            return self.sft_lr or self.learner.lr
+        return self.learner.rate(step - self.sft_steps, self.steps - self.sft_steps)
 
     @property
     def is_shown(self) -> bool:
@@ -135,10 +172,10 @@ class Config(Recipe):
     @property
     def batch_groups(self) -> int:
         """A demonstration comes out the same every time, so each is a draw of its own."""
-        return self.groups_per_step * (self.group_size if self.is_shown else 1)
+        return (self.sft_batch or self.groups_per_step * self.group_size) if self.is_shown else self.groups_per_step
 
     def evaluates(self, step: int) -> bool:
-        return step in (0, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
+        return step in (0, self.sft_steps, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sandgym.agents.base import Agent
+from sandgym.envs.mix import Part, TaskSet
 from sandgym.envs.scripts import solution_commands
-from sandgym.envs.sources import TaskSet
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, PolicyLimit
 from sandgym.loops.config import Config
@@ -87,4 +87,4 @@ class Demonstrations:
             raise ConfigError(
                 f"demonstrations: {path} has no solved episode of these training tasks; run with split=train"
             )
-        return TaskSet(tuple(found[name] for name in sorted(found)), ())
+        return TaskSet((Part(tuple(found[name] for name in sorted(found))),))

@@ -4,11 +4,10 @@ import asyncio
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sandgym.envs.sources import load_tasks
 from sandgym.errors import ConfigError, ProviderError
 from sandgym.loops.config import Config
 from sandgym.providers.base import SandboxSpec
@@ -43,15 +42,18 @@ async def needs_of(config: Config) -> list[Need]:
     provider = config.provider.name if config.provider else None
     platform = config.images.platform or ("linux/amd64" if provider == "boat" else platform_of(os.uname().machine))
     needs: dict[str, Need] = {}
-    for task in load_tasks([*config.tasks, *config.eval.tasks]).listed(config.split, config.count):
-        specs: Sequence[SandboxSpec] = (
-            [task.sandbox] if task.sandbox.has_image or provider not in (None, "local") else []
-        )
-        if task.sandbox.compose:
-            specs = list(compose.image_specs(await compose.read_project(task.sandbox), task.sandbox).values())
+    for task in config.task_set((*config.tasks, *config.eval.tasks)).listed(config.split, config.count):
+        specs: list[SandboxSpec] = []
+        for whole in task.specs:
+            if whole.compose:
+                specs += compose.image_specs(await compose.read_project(whole), whole).values()
+            elif whole.has_image or provider not in (None, "local"):
+                specs.append(whole)
         for spec in specs:
             recipe = await asyncio.to_thread(recipe_of, spec, config.images, platform)
-            needs.setdefault(recipe.key, Need(recipe, spec.build_seconds, [], bool(spec.compose))).tasks.append(task.id)
+            need = needs.setdefault(recipe.key, Need(recipe, spec.build_seconds, [], bool(spec.compose)))
+            if task.id not in need.tasks[-1:]:
+                need.tasks.append(task.id)
     return list(needs.values())
 
 

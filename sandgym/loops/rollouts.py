@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from sandgym.agents import AGENTS
-from sandgym.agents.base import Agent
+from sandgym.agents.base import Agent, uses_model
+from sandgym.agents.scripted import OracleAgent
+from sandgym.envs.grading import Graders
+from sandgym.envs.mix import TaskSet
+from sandgym.envs.sources import report
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, RunError
 from sandgym.loops.config import Config
@@ -29,7 +33,10 @@ class Rollouts:
         self._config = config
         self._provider = Router(config.provider, config.images)
         self._quota = quota or Quota(config.concurrency)
-        self._runner = EpisodeRunner(self.agent, self._provider, self._quota, config.limits, config.retries)
+        self._graders = Graders(config.grading)
+        self._runner = EpisodeRunner(
+            self.agent, self._provider, self._quota, config.limits, config.retries, self._graders
+        )
         self._width = asyncio.Semaphore(config.concurrency)  # over all calls of `play`, whatever the quota allows
         self._aborts_in_a_row = 0
         self._warned: set[str] = set()
@@ -38,25 +45,45 @@ class Rollouts:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await to_the_end(self._provider.close())
+        await to_the_end(self._close())
 
-    async def prepare(self, tasks: Sequence[Task], episodes: int) -> None:
+    async def _close(self) -> None:
+        await self._graders.packages.close()
+        await self._provider.close()
+
+    async def usable(self, tasks: TaskSet) -> TaskSet:
+        """Refuse all the fixed tasks that cannot run here at once, or with `skip_broken` leave them out."""
+        refused = await self.refusals(tasks.fixed)
+        report(list(refused.values()), len(tasks.fixed) + len(tasks.families), self._config.skip_broken)
+        return tasks.without(refused)
+
+    async def prepare(self, tasks: Sequence[Task], episodes: int, *, needs_agent: bool = True) -> None:
         """Check `tasks`, sweep up after dead runs, and tell the providers of up to `episodes` at once."""
-        await self.check(tasks)
+        await self.check(tasks, needs_agent=needs_agent)
         width = int(min(self._config.concurrency, self._quota.cap, episodes))
-        await self._provider.plan([task.sandbox for task in tasks], width)
+        twice = any(step.verifier for task in tasks for step in task.steps)  # both sandboxes may be open at once
+        await self._provider.plan([spec for task in tasks for spec in task.specs], width * (1 + twice))
 
-    async def check(self, tasks: Iterable[Task]) -> None:
-        """Refuse tasks that the provider cannot run, and warn once of each limit that it cannot enforce."""
+    async def check(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> None:
+        if refused := await self.refusals(tasks, needs_agent=needs_agent):
+            raise ConfigError(next(iter(refused.values())))
+
+    async def refusals(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> dict[str, str]:
+        """Why the provider or the agent cannot serve a task, by its id. A limit that will not hold gets one warning."""
+        refused = {}
         for task in tasks:
             try:
-                warnings = await self._provider.check(task.sandbox)
+                if needs_agent:
+                    _check_agent(self.agent, task)
+                warnings = [warning for spec in task.specs for warning in await self._provider.check(spec)]
             except ConfigError as error:
-                raise ConfigError(f"{task.id}: {error}") from None
+                refused[task.id] = f"{task.id}: {error}"
+                continue
             for warning in warnings:
                 if warning not in self._warned:
                     self._warned.add(warning)
                     log.warning(warning)
+        return refused
 
     def group(self, task: Task, split: str, draw: int, size: int, policy: Speaker | None, step: int = 0) -> list[Job]:
         """`size` jobs on one task. The same draw has the same seeds at every step, so evaluations are comparable."""
@@ -100,3 +127,11 @@ class Rollouts:
             raise RunError(
                 f"{self._aborts_in_a_row} episodes in a row aborted; the last, {episode.task}: {episode.reason}"
             )
+
+
+def _check_agent(agent: Agent, task: Task) -> None:
+    if isinstance(agent, OracleAgent) and any(step.solution is None for step in task.steps):
+        raise ConfigError("the oracle needs solution/solve.sh, and this task has none")
+    if task.mcp_servers and uses_model(agent) and not getattr(agent, "uses_mcp", False):
+        names = ", ".join(str(server.get("name")) for server in task.mcp_servers)
+        raise ConfigError(f"environment.mcp_servers: it needs {names}, and this agent cannot use an MCP server")

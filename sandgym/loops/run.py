@@ -5,8 +5,6 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from sandgym.agents.base import uses_model
-from sandgym.agents.scripted import OracleAgent
-from sandgym.envs.sources import load_tasks
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
@@ -21,21 +19,19 @@ from sandgym.runs.summary import rollout_metrics
 
 async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None) -> list[Episode]:
     check_unused(out)
-    tasks = load_tasks(config.tasks).listed(config.split, config.count, config.seed)
+    found = config.task_set()
     async with AsyncExitStack() as stack:
         rollouts = await stack.enter_async_context(Rollouts(config, quota))
         if uses_model(rollouts.agent) and config.model is None:
             raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
-        if isinstance(rollouts.agent, OracleAgent):
-            for task in tasks:
-                if any(step.solution is None for step in task.steps):
-                    raise ConfigError(f"{task.id}: the oracle needs solution/solve.sh, and this task has none")
+        if not (tasks := (await rollouts.usable(found)).listed(config.split, config.count, config.seed)):
+            raise ConfigError(f"held_out: it leaves no task in the {config.split} split")
         await rollouts.prepare(tasks, len(tasks) * config.per_task)
 
         policy = None
         if uses_model(rollouts.agent) and config.model:
             watcher.phase(f"loading {config.model}")
-            policy = await _speaker(config, config.model, stack)
+            policy = await speaker(config, config.model, stack)
 
         recorder = Recorder(stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"))), watcher)
         jobs = [
@@ -50,7 +46,7 @@ async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Q
         return episodes
 
 
-async def _speaker(config: Config, model: str, stack: AsyncExitStack) -> Speaker:
+async def speaker(config: Config, model: str, stack: AsyncExitStack) -> Speaker:
     if isinstance(config.engine, OpenAIConfig):
         from sandgym.policy.openai import Endpoint
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandgym.agents.base import uses_model
-from sandgym.envs.sources import load_tasks
+from sandgym.envs.mix import TaskSet
+from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.demonstrations import Demonstrations
@@ -36,13 +37,10 @@ async def train_policy(
             stack.enter_context(folder.held())
             check_changes(folder, config)
 
-        tasks = load_tasks(config.tasks)
-        held_out = (load_tasks(config.eval.tasks) if config.eval.tasks else tasks).listed("eval", config.eval.count)
-        if tasks.fixed and not config.eval.tasks:
-            log.warning("eval.tasks is not set, so task folders are evaluated on what they are trained on")
-        if shown := Demonstrations(config, rollouts.agent, tasks) if config.is_shown else None:
-            tasks = shown.tasks
-        start = await asyncio.to_thread(find_start, config, folder, digest := tasks.digest(config.seed))
+        tasks, held_out = await _splits(config, rollouts)
+        shown = Demonstrations(config, rollouts.agent, tasks) if config.stages[0].is_shown else None
+        digest = tasks.digest(config.seed) + (shown.tasks.digest(config.seed) if shown else "")
+        start = await asyncio.to_thread(find_start, config, folder, digest)
         widest = config.groups_per_step * config.group_size * (config.max_staleness + 1)
         first = tasks.listed("train", config.groups_per_step, config.seed)
         await rollouts.prepare([*first, *held_out], max(widest, len(held_out)))
@@ -67,6 +65,17 @@ async def train_policy(
         training = Training(config, rollouts, served, learner, recorder, tasks, held_out, shown, probe_gap)
         await training.run(progress, has_line)
     return folder
+
+
+async def _splits(config: Config, rollouts: Rollouts) -> tuple[TaskSet, list[Task]]:
+    tasks = await rollouts.usable(config.task_set())
+    others = await rollouts.usable(config.task_set(config.eval.tasks)) if config.eval.tasks else tasks
+    held_out = others.listed("eval", config.eval.count)
+    if not (held_out and tasks.listed("train", 1)):
+        raise ConfigError(f"held_out: it leaves no task to {'train' if held_out else 'evaluate'} on")
+    if tasks.fixed and not (config.eval.tasks or config.held_out):
+        log.warning("neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on")
+    return tasks, held_out
 
 
 def _check_trainable(config: Config, rollouts: Rollouts) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sandgym.envs.sources import TaskSet
+from sandgym.envs.mix import TaskSet
 from sandgym.envs.task import Task
 from sandgym.errors import RunError
 from sandgym.loops.config import Config
@@ -49,19 +49,24 @@ class Training:
     step: int = field(init=False)  # updates done
     metrics: dict[str, Any] = field(init=False)  # of the last update
     has_line: bool = field(init=False)  # whether those are written
+    stage: Config = field(init=False)
     feed: Feed = field(init=False)
     skipped_steps: int = 0  # in a row, for want of a finite gradient
 
     async def run(self, start: Progress, has_line: bool) -> None:
-        config, self.has_line = self.config, has_line
+        config, cursor, self.has_line = self.config, start.cursor, has_line
         self.step, self.metrics = start.step, {**start.metrics, "step": start.step}
-        self.feed = Feed(config, partial(self.tasks.draw, seed=config.seed), self._play, start.step, start.cursor)
         try:
-            async with self.feed:
-                if not has_line:
-                    await self._report(evaluate=config.evaluates(self.step) or not self.recorder.folder.metrics())
-                while self.step < config.steps:
-                    await self._iterate()
+            if not has_line:
+                await self._report(evaluate=config.evaluates(self.step) or not self.recorder.folder.metrics())
+            for self.stage in config.stages:
+                tasks = self.shown.tasks if self.shown and self.stage.is_shown else self.tasks
+                async with Feed(
+                    self.stage, partial(tasks.draw, seed=config.seed), self._play, self.step, cursor
+                ) as self.feed:
+                    while self.step < self.stage.steps:
+                        await self._iterate()
+                cursor = self.feed.cursor
         finally:
             if self.step > start.step:  # whatever ended the run, its updates are kept
                 await to_the_end(self._wind_up())
@@ -69,13 +74,13 @@ class Training:
             self.recorder.folder.checkpoint(self.step).rename(self.recorder.folder.checkpoint())
 
     async def _iterate(self) -> None:
-        config, started = self.config, time.monotonic()
-        if not (lr := config.learner.rate(self.step + 1, config.steps)):
+        config, stage, started = self.config, self.stage, time.monotonic()
+        if not (lr := config.rate(self.step + 1)):
             raise RunError(
                 f"the learning rate has fallen to 0 with {config.steps - self.step} steps to go; "
                 "raise learner.decay_steps or learner.final_lr_ratio, and continue with --resume"
             )
-        self._phase(self.step + 1, "sampling", config.groups_per_step * config.group_size)
+        self._phase(self.step + 1, "sampling", stage.batch_groups * (1 if stage.is_shown else stage.group_size))
         self.feed.advance(self.step)
         groups = await self.feed.take()
         waited = time.monotonic() - started
@@ -89,13 +94,13 @@ class Training:
     async def _play(self, task: Task, draw: int, version: int) -> Group:
         await self.rollouts.check([task])
         policy, size = self.served.policy, self.config.group_size
-        if self.shown:
+        if self.shown and self.stage.is_shown:
             policy, size = self.shown.policy(policy, task, draw, version), 1
         jobs = self.rollouts.group(task, "train", draw, size, policy, version)
         return Group(tuple(await self.rollouts.play(jobs, self.recorder.episode)))
 
     async def _update(self, groups: list[Group], lr: float) -> None:
-        config, started = self.config, time.monotonic()
+        config, started = self.stage, time.monotonic()
         self._phase(self.step + 1, "updating")
         metrics = {"step": self.step + 1, **batch_metrics(groups, config.algorithm, self.step)}
         if config.max_refills and metrics["groups_trained"] < config.batch_groups:
@@ -104,7 +109,9 @@ class Training:
         if config.shuffle_rewards:
             groups = _with_shuffled_rewards(groups, derive_seed(config.seed, "shuffle", self.step))
         check_gap = partial(checked_gap, self.probe_gap, self.served.gap_limit)
-        metrics |= await asyncio.to_thread(self.learner.update, groups, self.step, lr, check_gap)
+        metrics |= await asyncio.to_thread(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
+        if self.step + 1 == config.sft_steps:
+            self.learner.optimizer.state.clear()  # SFT's gradients are of another size than RL's
         self.feed.consume()
         self.step, self.has_line = self.step + 1, False
         self.metrics = metrics | {"update_seconds": time.monotonic() - started}

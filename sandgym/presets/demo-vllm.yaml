@@ -3,4 +3,5 @@ extends: demo
 engine: vllm
 limits:
   context: 1024
-steps: 15
+steps: 12
+eval_every: 6

@@ -25,12 +25,13 @@ limits:
 sampling:
   temperature: 0.8
 concurrency: 50
-steps: 25
+steps: 20
 groups_per_step: 5
 group_size: 8
 max_refills: 0
 learner:
   lr: 2.0e-5
+  warmup_steps: 3  # a full first step for the delete kind would drown out the look-first kind's cat
   final_lr_ratio: 0.25
   micro_batch_tokens: 640
 eval:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from sandgym.errors import ProviderError
-from sandgym.providers.base import Files
+from sandgym.providers.base import Executable, Files
 
 
 @asynccontextmanager
@@ -19,7 +19,7 @@ async def packed(files: Files) -> AsyncIterator[IO[bytes]]:
     """`files` as a tar archive, ready to be read."""
     with tempfile.SpooledTemporaryFile(2**22) as tar:
         try:
-            if isinstance(files, Path):
+            if isinstance(files, Path) or sum(map(len, files.values())) > 2**20:
                 await asyncio.to_thread(_write_tar, files, tar)
             else:
                 _write_tar(files, tar)
@@ -40,7 +40,7 @@ def _write_tar(files: Files, out: IO[bytes]) -> None:
             data = content.encode() if isinstance(content, str) else content
             info = tarfile.TarInfo(name)
             info.size, info.mtime = len(data), int(time.time())
-            info.mode = 0o755 if data.startswith(b"#!") else 0o644
+            info.mode = 0o755 if data.startswith(b"#!") or isinstance(data, Executable) else 0o644
             tar.addfile(info, io.BytesIO(data))
 
 

@@ -15,8 +15,13 @@ Files = Path | Mapping[str, str | bytes]
 """A folder on the host, or contents by relative path."""
 
 DEFAULT_WORKDIR = "/app"
+ROOT_USERS = "root", "0", "0:0", "root:root"
 OUTPUT_LIMIT = 100_000
 DOWNLOAD_LIMIT = 16 * 2**20
+
+
+class Executable(bytes):
+    """A file's contents, to be uploaded with the run bit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,10 @@ class SandboxSpec:
     workdir: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     network: Network = "no-network"
+    other_networks: frozenset[Network] = frozenset()
+    """Those that it will be switched to."""
+    other_users: bool = False
+    """Whether a shell will become a user other than root."""
     cpus: float | None = None
     memory_mb: int = 2048
     storage_mb: int = 1024
@@ -46,6 +55,10 @@ class SandboxSpec:
     @property
     def has_image(self) -> bool:
         return bool(self.image or self.build or self.compose)
+
+    @property
+    def networks(self) -> frozenset[Network]:
+        return self.other_networks | {self.network}
 
 
 @dataclass(frozen=True)
@@ -75,10 +88,16 @@ class Shell(Protocol):
     async def download(self, path: str, *, limit: int = DOWNLOAD_LIMIT) -> bytes | None:
         """A regular file's bytes, or None if there is no such file. Past `limit` it is a SandboxError."""
 
+    async def become(self, user: str | None) -> None:
+        """Go on in a new shell as `user`, or with None as the image's own. Only tasks that name users call it."""
+
 
 class Sandbox(Shell, Protocol):
     def grading(self) -> AbstractAsyncContextManager[Shell]:
         """A clean shell on the same files and network, whose /tests and /logs/verifier the agent cannot reach."""
+
+    async def connect(self, network: Network, /) -> None:
+        """Switch to another of the spec's networks. Needed only with the capability `switches_network`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +105,7 @@ class Capabilities:
     """What a provider can enforce for a task. The contract suite holds it to all that it declares."""
 
     networks: frozenset[Network] = frozenset({"no-network"})
+    switches_network: bool = False
     images: bool = False
     compose: bool = False
     several_users: bool = False
@@ -114,9 +134,15 @@ class Provider(ABC):
             raise ConfigError(f"this provider cannot run {spec.compose.name}; use provider=docker")
         if spec.has_image and not can.images:
             raise ConfigError("this provider cannot run images; use provider=docker")
-        if spec.network not in can.networks:
+        for network in spec.networks - can.networks:
             modes = " or ".join(sorted(can.networks))
-            raise ConfigError(f"this provider cannot enforce network_mode '{spec.network}', only {modes}")
+            raise ConfigError(f"this provider cannot enforce network_mode '{network}', only {modes}")
+        if spec.other_networks and not can.switches_network:
+            raise ConfigError("this provider cannot give this task's phases a network_mode each")
+        if spec.other_users and not can.several_users:
+            raise ConfigError(
+                "this provider has no user but root for this task; give it an image, or use provider=docker"
+            )
         held = {
             "memory_mb": can.memory,
             "the process limit": can.processes,

@@ -105,4 +105,4 @@ class Router(Provider):
 
 def _needs(spec: SandboxSpec) -> tuple[object, ...]:
     """All of a spec that the choice depends on."""
-    return spec.provider, spec.has_image, bool(spec.compose), spec.network, spec.workdir
+    return spec.provider, spec.has_image, bool(spec.compose), spec.networks, spec.other_users, spec.workdir

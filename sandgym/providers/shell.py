@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from sandgym.errors import SandboxError
+from sandgym.errors import ProviderError, SandboxError
 from sandgym.providers.archive import packed
-from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Result, Sandbox, Shell
+from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Sandbox, Shell
 from sandgym.providers.output import Channel, Reply
 
 SUPERVISOR = Path(__file__).with_name("supervisor.sh")
@@ -153,20 +153,32 @@ class StreamShell:
             raise SandboxError(f"{path} is larger than {limit} bytes")
         return bytes(reply.output)
 
+    async def become(self, user: str | None) -> None:
+        reply = await self.connection.ask("become", self.side, user or "")
+        if reply.status:
+            raise SandboxError(_last_line(reply))
+
+
+Switch = Callable[[Network], Coroutine[None, None, None]]
+
+
+async def _cannot_switch(network: Network) -> None:
+    raise ProviderError("this sandbox cannot change its network")
+
 
 class ShellSandbox:
     """A Sandbox made of the agent's shell and a way to open the grader's."""
 
-    def __init__(self, shell: Shell, grading: Callable[[], AbstractAsyncContextManager[Shell]]) -> None:
+    def __init__(self, shell: Shell, grading: Callable[[], AbstractAsyncContextManager[Shell]], switch: Switch) -> None:
         self.workdir = shell.workdir
         self.exec, self.upload, self.download = shell.exec, shell.upload, shell.download
-        self.grading = grading
+        self.become, self.grading, self.connect = shell.become, grading, switch
 
 
-def graded_in_place(shell_of: Callable[[int], Shell]) -> Sandbox:
+def graded_in_place(shell_of: Callable[[int], Shell], switch: Switch = _cannot_switch) -> Sandbox:
     """A Sandbox whose graders share the agent's supervisor, each on a side of its own."""
     sides = itertools.count(1)
-    return ShellSandbox(shell_of(0), lambda: nullcontext(shell_of(next(sides))))
+    return ShellSandbox(shell_of(0), lambda: nullcontext(shell_of(next(sides))), switch)
 
 
 def _last_line(reply: Reply) -> str:

@@ -9,7 +9,7 @@
 #
 # Descriptors: 3 and 4 stdout and stderr, 5 and 6 to and from the shell.
 
-workdir=$1 user=$2 keep=$3 entrypoint=("${@:4}")
+workdir=$1 image_user=$2 image_home=$HOME agent_user=$2 keep=$3 entrypoint=("${@:4}")
 side=0 out=3 state=/dev/shm/.shell as_user=()
 exec 3>&1 4>&2 2>/dev/null
 set -m # the shell gets a process group of its own, and default signal handling
@@ -28,9 +28,23 @@ boot() {
     [[ -d /logs/verifier ]] || mkdir -p -m 777 /logs/{agent,artifacts,verifier}
     [[ -d $workdir ]] || mkdir -p -- "$workdir"
     cd -- "$workdir"
-    if [[ ${user:-0} == @(0|root) ]]; then stand_apart; else become_user || return; fi
+    assume "$image_user" || return
     ((${#entrypoint[@]} == 0)) || start_entrypoint || return
     booted=(/proc/[0-9]*)
+}
+
+# Choose the user of the shells to come.
+assume() {
+    wanted_user=$1 user=$1 HOME=$image_home as_user=()
+    if [[ ${user:-0} == @(0|root) ]]; then stand_apart || true; else drop_root; fi
+}
+
+become() {
+    [[ $shell ]] && kill -KILL "$shell" && wait "$shell"
+    shell=
+    rm -f "$state"
+    ((side)) || agent_user=${1:-$image_user}
+    assume "${1:-$image_user}"
 }
 
 # Root can open our descriptors and memory in /proc, and so forge requests, unless we hold a capability that it
@@ -41,7 +55,7 @@ stand_apart() {
     ((0x$bits >> 28 & 1)) && setpriv=$(type -P setpriv) && as_user=("$setpriv" --inh-caps=-lease --bounding-set=-lease)
 }
 
-become_user() {
+drop_root() {
     local name uid home known=
     while IFS=: read -r name _ uid _ _ home _; do
         [[ ${user%%:*} == @("$name"|"$uid") ]] && known=$name && break
@@ -50,7 +64,7 @@ become_user() {
     [[ $user == *:* ]] || user=${known:-$user:0}
     as_user=("$(PATH=$PATH:/usr/sbin:/sbin type -P chroot)" "--userspec=$user" --skip-chdir /)
     chmod 666 /proc/1/fd/{3,4} # or that user could not open /dev/stdout
-    "${as_user[@]}" true >&4 2>&4 || { echo "cannot become the image's USER $user" >&4; return 1; }
+    "${as_user[@]}" true >&4 2>&4 || { echo "cannot become the user $wanted_user" >&4; return 1; }
 }
 
 # As under Harbor, the entrypoint is given an endless sleep to run. It gets 5 s to come to that.
@@ -112,6 +126,9 @@ change_side() {
     rm -rf /tests /logs/verifier && mkdir -p -m 777 /logs/verifier || exit 70
     side=$1
     if ((side)); then out=4 state=/dev/shm/.$marker; else out=3 state=/dev/shm/.shell; fi
+    local next=$image_user
+    ((side)) || next=$agent_user
+    [[ $next == "$wanted_user" ]] || assume "$next" || exit 70
     cd -- "$workdir" || cd /
 }
 
@@ -166,7 +183,7 @@ while field verb && field wanted && field marker && field first && field second;
     [[ $verb == stop || $wanted == "$side" ]] || change_side "$wanted"
     case $verb in
     run) run "$first"; printf '%s%03d' "$marker" $? >&$out ;;
-    boot | put | hush | get) "$verb" "$first" "$second"; printf '%s%03d' "$marker" $? >&4 ;;
+    boot | become | put | hush | get) "$verb" "$first" "$second"; printf '%s%03d' "$marker" $? >&4 ;;
     esac
     [[ $verb != get || $side == 0 ]] || kill -CONT -1
 done

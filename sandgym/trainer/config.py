@@ -82,7 +82,7 @@ class PpoConfig(Settings):
     value_clip: PositiveFloat = 0.5
     value_weight: PositiveFloat = 0.1
     """Of the value loss beside the policy's, as the two share the model's layers."""
-    value_lr: PositiveFloat = 1e-4
+    value_lr: PositiveFloat = 1e-3
     """For the value head. It follows the schedule of `learner.lr`."""
 
 

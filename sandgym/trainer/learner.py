@@ -16,7 +16,7 @@ from sandgym.policy.engine import derive_seed
 from sandgym.records import Episode, Group
 from sandgym.trainer.advantages import group_advantages, trainable
 from sandgym.trainer.batch import Batch
-from sandgym.trainer.config import Recipe
+from sandgym.trainer.config import Algorithm, Recipe
 from sandgym.trainer.losses import episode_mean
 from sandgym.trainer.network import Network, ValueHead
 from sandgym.trainer.objective import Objective
@@ -31,8 +31,7 @@ GapCheck = Callable[[list[float]], float]
 
 class Learner:
     def __init__(self, network: Network, recipe: Recipe, temperature: float) -> None:
-        self.network, self._recipe = network, recipe
-        self._temperature = 1.0 if recipe.algorithm == "sft" else temperature
+        self.network, self._recipe, self._sampled_at = network, recipe, temperature
         self.scorer = self._reference = Scorer(network.model, recipe.learner, network.dtype)
         if recipe.loss.kl and not network.adapters:
             frozen = copy.deepcopy(network.model).requires_grad_(False)
@@ -48,8 +47,19 @@ class Learner:
         self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.learner.weight_decay, fused=True)
         self.half_updated = False  # a step failed after some of its mini-batches, so the weights belong to no step
 
-    def update(self, groups: Sequence[Group], version: int, lr: float, check_gap: GapCheck) -> dict[str, float]:
-        """Move on from the weights of `version`. Nothing changes if `check_gap` raises."""
+    @property
+    def _temperature(self) -> float:
+        return 1.0 if self._recipe.algorithm == "sft" else self._sampled_at
+
+    @property
+    def _valuing(self) -> ValueHead | None:
+        return self.critic if self._recipe.algorithm == "ppo" else None
+
+    def update(
+        self, groups: Sequence[Group], version: int, lr: float, check_gap: GapCheck, algorithm: Algorithm
+    ) -> dict[str, float]:
+        """Update the weights of `version`, by the recipe's algorithm or SFT. If `check_gap` raises, none moves."""
+        self._recipe = self._recipe.model_copy(update={"algorithm": algorithm})
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["scale"]
         try:
@@ -73,7 +83,7 @@ class Learner:
             return {"logprob_gap": check_gap([]), "grad_norm": 0.0, "trained_tokens": 0}
         objective = Objective(batch, recipe)
         # With a single update, its own pass gives the old log-probs, unless whole episodes are needed first.
-        ahead = config.epochs * config.mini_batches > 1 or recipe.rho.level == "sequence" or self.critic is not None
+        ahead = config.epochs * config.mini_batches > 1 or recipe.rho.level == "sequence" or self._valuing is not None
         self._prepare(batch, objective, chosen, ahead)
 
         rng = random.Random(derive_seed(recipe.seed, "mini-batches", version))
@@ -109,7 +119,7 @@ class Learner:
         if ahead:
             logprobs, values = self._score(self.scorer, batch, samples)
             objective.note_old(batch.index(samples), logprobs)
-        if self.critic:
+        if self._valuing:
             objective.note_values(values, [reward for group in rewards for reward in group])
         else:
             advantages = [a for group in rewards for a in group_advantages(group, self._recipe.loss.advantage)]
@@ -126,7 +136,7 @@ class Learner:
         for done in self.scorer.passes(samples, self._temperature):
             if not ahead:
                 objective.note_old(done.index, done.logprobs.detach())
-            loss = objective.loss(done.index, done.logprobs, self.critic(done.states) if self.critic else None)
+            loss = objective.loss(done.index, done.logprobs, self._valuing(done.states) if self._valuing else None)
             loss.backward()
             total, computed = total + loss.item(), computed + done.computed
         return total, computed
@@ -137,6 +147,6 @@ class Learner:
         logprobs, values = torch.zeros_like(batch.sampler_logprobs), torch.zeros_like(batch.sampler_logprobs)
         for done in scorer.passes(samples, self._temperature):
             logprobs[done.index] = done.logprobs
-            if self.critic:
-                values[done.index] = self.critic(done.states)
+            if self._valuing:
+                values[done.index] = self._valuing(done.states)
         return logprobs, values

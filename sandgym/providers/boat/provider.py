@@ -77,7 +77,7 @@ class BoatProvider(Provider):
             books = account.Account(self._client, self._config, limits)
             self._pool = Pool(self._client, books, self._config, self._max_vms(limits), self._images.jobs)
         async with self._pool.place(spec, recipe.key, self._machine(spec, limits)) as vm:
-            box = secrets.token_hex(8)
+            box = f"sandgym-{secrets.token_hex(8)}"
             try:
                 try:
                     image, network = (
@@ -88,7 +88,9 @@ class BoatProvider(Provider):
                 except ProviderError as error:
                     vm.retired |= any(sign in str(error).lower() for sign in SICK_VM)
                     raise
-                yield graded_in_place(partial(VmShell, vm, box, workdir_of(spec, image)))
+                yield graded_in_place(
+                    partial(VmShell, vm, box, workdir_of(spec, image)), await vm.bridge.switch_for(box, spec)
+                )
             finally:
                 with suppress(ProviderError):  # the VM is then retired, and goes with all that is in it
                     await to_the_end(vm.call("close", box=box))

@@ -128,7 +128,7 @@ class Relay:
 
     async def open(self, box: str, settings: dict[str, Any]) -> None:
         stack = AsyncExitStack()
-        self._boxes[box] = await stack.enter_async_context(run_container(SocketEngine(), settings)), stack
+        self._boxes[box] = await stack.enter_async_context(run_container(SocketEngine(), box, settings)), stack
 
     async def close(self, box: str) -> None:
         if box in self._boxes:
@@ -145,6 +145,9 @@ class Relay:
     async def download(self, shell: list[Any], path: str, limit: int) -> str | None:
         data = await self._shell(*shell).download(path, limit=limit)
         return None if data is None else base64.b64encode(data).decode()
+
+    async def become(self, shell: list[Any], user: str | None) -> None:
+        await self._shell(*shell).become(user)
 
     def _shell(self, box: str, workdir: str, side: int) -> StreamShell:
         return StreamShell(self._boxes[box][0], workdir, side)

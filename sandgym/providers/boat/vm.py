@@ -153,6 +153,9 @@ class VmShell:
         data = await self._call("download", path=path, limit=limit)
         return None if data is None else base64.b64decode(data)
 
+    async def become(self, user: str | None) -> None:
+        await self._call("become", user=user)
+
     async def _call(self, verb: str, **arguments: Any) -> Any:
         with stopwatch.get().paused("quota"):
             return await self.vm.call(verb, shell=[self.box, self.workdir, self.side], **arguments)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from sandgym.errors import ProviderError
-from sandgym.providers.base import SandboxSpec
+from sandgym.providers.base import Network, SandboxSpec
 from sandgym.providers.images.builders import Run
 from sandgym.providers.once import Once
 from sandgym.providers.processes import to_the_end
+from sandgym.providers.shell import Switch
 
 
 class Bridge:
@@ -16,12 +18,22 @@ class Bridge:
         self._made = Once[str]()
 
     async def network_for(self, spec: SandboxSpec) -> str:
-        if spec.network != "public":
+        if "public" not in spec.networks:
             return "none"
         argv = ["docker", "network", "create", "--opt=com.docker.network.bridge.enable_icc=false"]
         argv += [*(f"--label={label}" for label in self._labels), self._name]
         await self._made.get(None, lambda: to_the_end(self._run(argv, "", None)))
         return self._name
+
+    async def _switch(self, container: str, network: Network) -> None:
+        verb = "connect" if network == "public" else "disconnect"
+        await self._run(["docker", "network", verb, self._name, container], "", None)
+
+    async def switch_for(self, container: str, spec: SandboxSpec) -> Switch:
+        """A container that is made with no network can never get one. So it starts on ours, and is cut off here."""
+        if spec.network != "public" and "public" in spec.networks:
+            await self._switch(container, spec.network)
+        return partial(self._switch, container)
 
     async def close(self) -> None:
         wanted = None in self._made

@@ -22,6 +22,10 @@ ALLOWED = """
     pids_limit
 """
 
+# Harbor mounts its log folders from the host by these names. Here they live in the container, so the mounts go.
+LOG_FOLDERS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
+NO_HOST_FOLDER = "/harbor-logs"
+
 
 def environment() -> dict[str, str]:
     """Compose fills in ${VAR} from here, so it gets only what it needs to reach the engine."""
@@ -40,12 +44,22 @@ async def read_project(spec: SandboxSpec) -> Project:
     command = ["docker", "compose", "--project-name", "task", "--project-directory", str(folder)]
     command += ["--file", "-", "--file", str(spec.compose), "config", "--format", "json"]
     try:
-        project: Project = json.loads(await run(command, base, env=environment()))
+        project: Project = json.loads(await run(command, base, env=environment() | _harbor_variables(spec, folder)))
     except ProviderError as error:
         raise ConfigError(f"{spec.compose}: Docker's compose plug-in could not read it: {error}") from None
+    main = project["services"]["main"]
+    main["volumes"] = [volume for volume in main.get("volumes", ()) if volume.get("source") != NO_HOST_FOLDER]
     if problems := list(_reaches_out(project, folder)):
         raise ConfigError(f"{spec.compose}: not supported: {', '.join(problems)}")
     return project
+
+
+def _harbor_variables(spec: SandboxSpec, folder: Path) -> dict[str, str]:
+    variables = {"CONTEXT_DIR": str(folder), "MAIN_IMAGE_NAME": "main", "PREBUILT_IMAGE_NAME": spec.image or "main"}
+    variables |= {"CPUS": f"{spec.cpus or 1:g}", "MEMORY": f"{spec.memory_mb}M", "TEST_DIR": "/tests"}
+    for name, inside in LOG_FOLDERS.items():
+        variables |= {f"HOST_{name}_PATH": NO_HOST_FOLDER, f"ENV_{name}_PATH": inside}
+    return variables
 
 
 def _inside(path: str, folder: Path) -> bool:
@@ -91,7 +105,9 @@ def _reaches_out(project: Project, folder: Path) -> Iterator[str]:
             yield f"{name}.build with more than a folder that holds a Dockerfile"
         paths = [volume["source"] for volume in service.get("volumes", ()) if volume["type"] == "bind"]
         for path in (*paths, build.get("context", ".")):
-            if not _inside(path, folder):
+            if path == NO_HOST_FOLDER:
+                yield f"{name}: Harbor's log folders, which only main has"
+            elif not _inside(path, folder):
                 yield f"{name}: {path}, which is outside the task's environment folder"
 
 

@@ -1,7 +1,6 @@
 """A supervisor in a container, over one attached connection. Boat's relay runs this too: standard library only."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Protocol
@@ -32,9 +31,8 @@ class Engine(Protocol):
 
 
 @asynccontextmanager
-async def run_container(engine: Engine, settings: dict[str, Any]) -> AsyncIterator[Connection]:
-    # We choose the name, so that the container can be removed even if the reply to its creation is lost.
-    name = f"sandgym-{secrets.token_hex(8)}"
+async def run_container(engine: Engine, name: str, settings: dict[str, Any]) -> AsyncIterator[Connection]:
+    """The caller chooses the name, so that the container can be removed even if the reply to its creation is lost."""
     try:
         await to_the_end(engine.create(name, settings))
         async with attach(engine, name, start=True) as connection:

@@ -36,7 +36,7 @@ class DockerProvider(Provider):
         self._cleanup = AsyncExitStack()
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
-        return replace(CAPABILITIES, compose=True)
+        return replace(CAPABILITIES, compose=True, switches_network=not spec.compose)
 
     async def check(self, spec: SandboxSpec) -> list[str]:
         warnings = await super().check(spec)
@@ -59,13 +59,15 @@ class DockerProvider(Provider):
             if spec.compose:
                 project = await self._project(spec)
                 connection, workdir = await stack.enter_async_context(services.running(engine, project, spec, images))
+                yield graded_in_place(partial(StreamShell, connection, workdir))
             else:
                 settings = container_settings(
                     spec, images["main"], await self._bridge.network_for(spec), engine.info["NCPU"]
                 )
-                connection = await stack.enter_async_context(run_container(engine, settings))
-                workdir = workdir_of(spec, images["main"])
-            yield graded_in_place(partial(StreamShell, connection, workdir))
+                name = f"sandgym-{secrets.token_hex(8)}"
+                connection = await stack.enter_async_context(run_container(engine, name, settings))
+                shell_of = partial(StreamShell, connection, workdir_of(spec, images["main"]))
+                yield graded_in_place(shell_of, await self._bridge.switch_for(name, spec))
 
     async def images(self, spec: SandboxSpec) -> dict[str, Image]:
         """By service. The agent's is `main`."""

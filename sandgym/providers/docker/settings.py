@@ -9,6 +9,7 @@ from sandgym.providers.shell import supervisor_argv
 
 CAPABILITIES = Capabilities(
     networks=frozenset({"no-network", "public"}),
+    switches_network=True,
     images=True,
     several_users=True,
     memory=True,

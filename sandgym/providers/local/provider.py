@@ -3,16 +3,17 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import PurePosixPath
 
 from sandgym.errors import ConfigError, ProviderError, SandboxError
-from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, Provider, Sandbox, SandboxSpec
+from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, Network, Provider, Sandbox, SandboxSpec
 from sandgym.providers.images.builders import Image, choose_builder
 from sandgym.providers.images.catalog import Catalog, Recipes
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.recipe import Recipe, platform_of
 from sandgym.providers.local import cgroups, mounts
-from sandgym.providers.local.holder import hold
+from sandgym.providers.local.holder import Holder, hold
 from sandgym.providers.local.host import inspect_host, namespace_advice
 from sandgym.providers.local.network import public_network, why_no_public_network
 from sandgym.providers.local.room import Room
@@ -40,6 +41,7 @@ class LocalProvider(Provider):
         host = self._host
         return Capabilities(
             networks=frozenset({"no-network"} if self._no_public_network else {"no-network", "public"}),
+            switches_network=True,
             images=True,
             several_users=spec.has_image and host.has_several_users,
             hides_grading=True,
@@ -50,7 +52,7 @@ class LocalProvider(Provider):
         )
 
     async def check(self, spec: SandboxSpec) -> list[str]:
-        if spec.network == "public" and self._no_public_network:
+        if "public" in spec.networks and self._no_public_network:
             raise ConfigError(f"for network_mode 'public', {self._no_public_network}")
         warnings = await super().check(spec)
         if "memory" not in self._host.cgroups:
@@ -74,12 +76,12 @@ class LocalProvider(Provider):
         async with AsyncExitStack() as stack:
             try:
                 room = await self._build_room(spec, stack)
-                if spec.network == "public":
-                    await stack.enter_async_context(public_network(room.holder))
+                switch = partial(_switch, room.holder, await stack.enter_async_context(AsyncExitStack()))
+                await switch(spec.network)
                 shell = await stack.enter_async_context(room.agent())
             except (OSError, SandboxError) as error:  # no agent has acted yet
                 raise ProviderError(f"could not start a sandbox: {error}") from error
-            yield ShellSandbox(shell, room.grader)
+            yield ShellSandbox(shell, room.grader, switch)
 
     async def rootfs(self, spec: SandboxSpec) -> Rootfs:
         return await self._catalog.image(await self._recipes.of(spec), spec.build_seconds)
@@ -112,3 +114,9 @@ class LocalProvider(Provider):
             return rootfs
         builder = choose_builder(self._config.builder)
         return await self._store.unpack(recipe, builder, await builder.obtain(recipe, seconds))
+
+
+async def _switch(holder: Holder, link: AsyncExitStack, network: Network) -> None:
+    await link.aclose()
+    if network == "public":
+        await link.enter_async_context(public_network(holder))

@@ -1,0 +1,5 @@
+PRICES = {"tea": 400, "cup": 900, "pot": 2500}
+
+
+def prices():
+    return PRICES
