@@ -2,11 +2,12 @@
 
 import os
 import re
+import stat
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sandgym.envs.harbor_toml import EnvironmentTable, HealthcheckTable, StepTable, read_toml
+from sandgym.envs.harbor_toml import EnvironmentTable, HealthcheckTable, StepTable, only_step, read_toml
 from sandgym.envs.task import Artifact, Healthcheck, Hook, Phase, Script, Step, Task, Verifier
 from sandgym.errors import ConfigError
 from sandgym.providers.base import Files, SandboxSpec
@@ -20,7 +21,7 @@ RUN_SETUP = r"""bash -c "$(sed '1s/^\xef\xbb\xbf//; s/\r$//' setup.sh)" "$PWD/se
 
 
 def is_task(folder: Path) -> bool:
-    return os.path.lexists(folder / "task.toml") or os.path.lexists(folder / "instruction.md")
+    return os.path.lexists(f"{folder}/task.toml") or os.path.lexists(f"{folder}/instruction.md")
 
 
 def load_task(folder: Path, task_id: str, host_env: Collection[str], warn: Callable[[str], None]) -> Task:
@@ -30,7 +31,7 @@ def load_task(folder: Path, task_id: str, host_env: Collection[str], warn: Calla
 
 class _Folder:
     def __init__(self, folder: Path, host_env: Collection[str], warn: Callable[[str], None]) -> None:
-        self._shown, self._root, self._host_env, self._warn = folder, folder.resolve(), host_env, warn
+        self._shown, self._root, self._host_env, self._warn = folder, Path(os.path.realpath(folder)), host_env, warn
         self._config = read_toml(self._needed("task.toml", "it holds the task's settings, and may be empty"))
         self._ignore_root = self._root if self._find(".harborignore") else None
         if unknown := sorted(set(self._config.unknown_keys())):
@@ -42,7 +43,7 @@ class _Folder:
         return Task(
             id=task_id,
             kind=task_id,
-            steps=tuple(self._step(table) for table in config.steps or [StepTable()]),
+            steps=tuple(self._step(table) for table in config.steps or [only_step()]),
             files=files,
             sandbox=spec,
             reward_strategy=config.multi_step_reward_strategy,
@@ -160,18 +161,23 @@ class _Folder:
 
     def _find(self, name: str, *, folder: bool = False) -> Path | None:
         """A file or folder of the task's, if it is there. A link out of the task could read any file of the host's."""
-        path = self._root / name
-        if not os.path.lexists(path):
+        try:
+            mode = os.lstat(f"{self._root}/{name}").st_mode
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        parts = name.split("/")
-        if any(os.path.islink(os.path.join(self._root, *parts[:count])) for count in range(1, len(parts) + 1)):
-            # A script travels with its folder only.
-            limit = path.parent if name.endswith(".sh") and not path.parent.is_symlink() else self._root
-            if not Path(os.path.realpath(path)).is_relative_to(limit):
+        path, parent = self._root / name, name.rpartition("/")[0]
+        if parent:
+            self._find(parent, folder=True)
+        if stat.S_ISLNK(mode):
+            limit = (
+                path.parent.resolve() if name.endswith(".sh") else self._root
+            )  # a script travels with its folder only
+            if not (path.exists() and path.resolve().is_relative_to(limit)):
                 raise ConfigError(
                     f"{self._shown / name}: a link that leads out of its folder is refused; copy the file"
                 )
-        if not (os.path.isdir(path) if folder else os.path.isfile(path)):
+            mode = path.stat().st_mode
+        if not (stat.S_ISDIR if folder else stat.S_ISREG)(mode):
             raise ConfigError(f"{self._shown / name}: expected a {'folder' if folder else 'regular file'}")
         return path
 

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -34,14 +35,18 @@ def _megabytes(size: Any) -> int:
 
 
 class Table(Settings):
-    """Unknown keys are kept, to be warned of: the file may be written for a newer Harbor."""
+    """Unknown keys are kept, to be warned of: the file may be written for a newer Harbor.
+
+    Tables are frozen, so those that a file leaves out are made once for all tasks.
+    """
 
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
     def unknown_keys(self, prefix: str = "") -> Iterator[str]:
         yield from (prefix + key for key in self.model_extra or ())
-        for key in self.model_fields_set & type(self).model_fields.keys():
-            value = getattr(self, key)
+        for key, value in vars(self).items():
+            if key not in self.model_fields_set:
+                continue
             for table in value if isinstance(value, tuple) else [value]:
                 if isinstance(table, Table):
                     yield from table.unknown_keys(f"{prefix}{key}.")
@@ -154,8 +159,8 @@ class VerifierTable(AgentTable, WithEnv):
 
 class StepTable(Table):
     name: str = Field(default="", pattern=r"^[^/\x00.][^/\x00]{0,200}$")
-    agent: AgentTable = Field(default_factory=AgentTable)
-    verifier: VerifierTable = Field(default_factory=VerifierTable)
+    agent: AgentTable = Field(default_factory=cache(AgentTable))
+    verifier: VerifierTable = Field(default_factory=cache(VerifierTable))
     min_reward: float | dict[str, float] | None = None
     healthcheck: HealthcheckTable | None = None
     artifacts: tuple[ArtifactTable, ...] = ()
@@ -172,7 +177,7 @@ class Ours(Settings):
 
 class Metadata(Settings):
     model_config = ConfigDict(extra="ignore")
-    sandgym: Ours = Field(default_factory=Ours)
+    sandgym: Ours = Field(default_factory=cache(Ours))
 
 
 class TaskToml(Table):
@@ -180,11 +185,11 @@ class TaskToml(Table):
     schema_version: Any = None
     source: Any = None
     task: Any = None
-    metadata: Metadata = Field(default_factory=Metadata)
-    agent: AgentTable = Field(default_factory=AgentTable)
-    verifier: VerifierTable = Field(default_factory=VerifierTable)
-    solution: WithEnv = Field(default_factory=WithEnv)
-    environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
+    metadata: Metadata = Field(default_factory=cache(Metadata))
+    agent: AgentTable = Field(default_factory=cache(AgentTable))
+    verifier: VerifierTable = Field(default_factory=cache(VerifierTable))
+    solution: WithEnv = Field(default_factory=cache(WithEnv))
+    environment: EnvironmentTable = Field(default_factory=cache(EnvironmentTable))
     artifacts: tuple[ArtifactTable, ...] = ()
     steps: tuple[StepTable, ...] = ()
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
@@ -195,6 +200,9 @@ class TaskToml(Table):
         if len({step.name for step in steps} - {""}) < len(steps):
             raise ValueError("each needs a name of its own")
         return steps
+
+
+only_step = cache(StepTable)
 
 
 def read_toml(path: Path) -> TaskToml:

@@ -49,7 +49,7 @@ class Entry(Settings):
 
 
 def is_set(folder: Path) -> bool:
-    return lexists(folder / HEADER)
+    return lexists(f"{folder}/{HEADER}")
 
 
 def load_set(folder: Path, prefix: str) -> Iterator[Task]:

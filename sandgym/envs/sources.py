@@ -179,7 +179,7 @@ class Finder:
             raise ConfigError(f"tasks: '{source}' is neither a path nor one of: {', '.join(known_names())}")
 
     def _load_folder(self, folder: Path, root: Path, wanted: Callable[[str], bool]) -> Iterator[Found]:
-        name = root.resolve().name if folder == root else str(folder.relative_to(root))
+        name = root.resolve().name if folder == root else "/".join(folder.parts[len(root.parts) :])
         try:
             if sets.is_set(folder):
                 yield from sets.load_set(folder, "" if folder == root else f"{name}/")
