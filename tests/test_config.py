@@ -23,6 +23,7 @@ def test_every_preset_loads_and_survives_being_written_out(preset):
 def test_overrides_reach_nested_keys_and_leave_their_siblings():
     config = demo("learner.lr=1e-5", "tasks=[a, b]", "agent.system=Hi", "provider.name=local")
     assert (config.learner.lr, config.model_dump()["tasks"], config.agent.system) == (1e-5, ("a", "b"), "Hi")
+    assert demo("restore=a", "restore.parts=policy").restore.path == "a"
     assert config.agent.examples == demo().agent.examples
 
 

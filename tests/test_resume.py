@@ -1,5 +1,6 @@
 """Checkpoints: stopping and going on, and restoring parts."""
 
+import asyncio
 import json
 import multiprocessing
 import random
@@ -16,6 +17,9 @@ from safetensors.torch import load_file
 
 import sandgym
 from sandgym import ConfigError, RunError, RunFolder
+from sandgym.loops.config import load_config
+from sandgym.loops.train import train_policy
+from sandgym.loops.watcher import Watcher
 from sandgym.runs.checkpoints import listed, read_manifest
 
 SMALL = {"group_size": 4, "groups_per_step": 2, "eval": {"count": 1}, "eval_every": 2, "checkpoint_every": 2}
@@ -232,3 +236,21 @@ def test_a_full_disk_in_a_save_keeps_the_earlier_checkpoint(tiny_folder, monkeyp
     with pytest.raises(RunError, match="No space left"):
         sandgym.train(tiny_config(tiny_folder, **SMALL, steps=3, keep_checkpoints=1), out="o")
     assert [path.name for path in (RunFolder.open("o").path / "checkpoints").iterdir()] == ["step-000002"]
+
+
+def test_a_watcher_that_fails_doubles_no_line(tiny_folder):
+    class ClosedPipe(Watcher):
+        def metrics(self, metrics):
+            if metrics["step"]:
+                raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        asyncio.run(train_policy(load_config(tiny_config(tiny_folder, **SMALL), {}), Path("o"), ClosedPipe()))
+    assert [line["step"] for line in RunFolder.open("o").metrics()] == [0, 1]
+
+
+def test_an_evaluations_folder_is_not_taken_over_and_its_config_keeps_our_own_keys():
+    sandgym.run("hello", agent="nop", grading={"reward_key": "right"}, out="o")
+    assert load_config("o/config.yaml", {}).grading.reward_key == "right"
+    with pytest.raises(ConfigError, match="holds an evaluation"):
+        sandgym.train("demo", out="o", resume=True)

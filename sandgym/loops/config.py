@@ -46,13 +46,11 @@ class Restore(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, data: Any) -> Any:
-        if isinstance(data, str | Path):
-            return {"path": str(data)}
-        return (
-            {**data, "path": str(data["path"])}
-            if isinstance(data, Mapping) and isinstance(data.get("path"), Path)
-            else data
-        )
+        data = {"path": data} if isinstance(data, str | Path) else data
+        if not isinstance(data, Mapping):
+            return data
+        # Overrides take a section that is a string for its `name`.
+        return {"path" if k == "name" else k: str(v) if isinstance(v, Path) else v for k, v in data.items()}
 
 
 class Config(Recipe):
@@ -198,7 +196,9 @@ def _read(source: str | Path | Mapping[str, Any], above: tuple[Path, ...]) -> Ma
         if path.resolve() in above:
             raise ConfigError(f"{path}: extends: it leads back to this file")
         source, above = read_yaml(path), (*above, path.resolve())
-    own = {key: value for key, value in source.items() if key != "extends"}
+    own = {
+        key: value for key, value in source.items() if key not in ("extends", "made_by")
+    }  # a run folder adds the last
     if (base := source.get("extends")) is None:
         return own
     return merged(_read(str(base), above), own)  # type: ignore[no-any-return]

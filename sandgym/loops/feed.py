@@ -38,6 +38,7 @@ class Feed:
         self._config, self._task_of, self._play = config, task_of, play
         self._digest, self._next, self._again = cursor.tasks, cursor.next, list(cursor.in_flight)
         self._pass_rates = dict(cursor.pass_rates)
+        self._by_rate = config.draw_by_pass_rate and not config.is_shown  # a demonstration says nothing of the policy
         self._version = self._batch = step  # the sampler's version, and that which the next batch will update
         self._flights: dict[int, _Flight] = {}
         self._taken: dict[int, Group] = {}
@@ -77,7 +78,7 @@ class Feed:
 
     def consume(self) -> None:
         """The last batch is in the weights. Until then, a checkpoint counts it as in flight."""
-        for group in self._taken.values() if self._config.draw_by_pass_rate else ():
+        for group in self._taken.values() if self._by_rate else ():
             if solved := [episode.solved for episode in group.episodes if episode.reward is not None]:
                 kind = group.episodes[0].kind
                 self._pass_rates[kind] = (self._pass_rates.get(kind, 0.5) + statistics.fmean(solved)) / 2
@@ -113,7 +114,7 @@ class Feed:
             draw, task = self._next, self._task_of(self._next)
             self._next += 1
             # A group is likeliest to hold both a success and a failure at a pass rate of a half.
-            rate = self._pass_rates.get(task.kind, 0.5) if self._config.draw_by_pass_rate else 0.5
+            rate = self._pass_rates.get(task.kind, 0.5) if self._by_rate else 0.5
             luck = random.Random(derive_seed(self._config.seed, "pass rate", draw)).random()
             if luck < max(LEAST_CHANCE, 4 * rate * (1 - rate)):
                 return draw, task

@@ -25,6 +25,7 @@ MAY_CHANGE = (
     "concurrency", "retries", "max_aborts", "provider", "images", "device", "dtype", "engine", "per_task", "split",
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
+    "sft_lr", "ppo.value_lr",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
     "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same
@@ -96,7 +97,7 @@ def rewind(folder: RunFolder, config: Config, progress: Progress) -> bool:
         (folder.path / "undone").mkdir(exist_ok=True)
         names = (folder.path / f"undone/config-{number}.yaml" for number in count(1))
         shutil.copy(stored, next(name for name in names if not name.exists()))
-    folder.furnish(config.model_dump(mode="json"))
+    folder.furnish(config.model_dump(mode="json"), "train")
     checkpoints.prune(folder.path / "checkpoints", keep=None)
     step, final = progress.step, folder.checkpoint()
     if final.exists() and step < config.steps:

@@ -33,7 +33,7 @@ async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Q
             watcher.phase(f"loading {config.model}")
             policy = await speaker(config, config.model, stack)
 
-        recorder = Recorder(stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"))), watcher)
+        recorder = Recorder(stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"), "run")), watcher)
         jobs = [
             job
             for draw, task in enumerate(tasks)

@@ -16,7 +16,7 @@ from sandgym.policy.config import EmbeddedConfig, VllmConfig
 from sandgym.policy.embedded.engine import EmbeddedEngine
 from sandgym.policy.sync import Probe, Sampler, Weights
 from sandgym.policy.vllm.engine import connect
-from sandgym.policy.vllm.launch import Needs
+from sandgym.policy.vllm.launch import SHARED_GPU, Needs
 from sandgym.trainer.memory import check_memory
 
 DEFAULT_CONTEXT = 8192
@@ -51,8 +51,10 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
     if longest and context > longest:
         raise ConfigError(f"limits.context: {context} is more than the {longest} tokens that {name} takes")
     if training:
-        elsewhere = isinstance(engine, VllmConfig) and bool(engine.urls or engine.gpus)
-        await asyncio.to_thread(check_memory, shape, config, dtype, device, sampler_here=not elsewhere)
+        here, share = not (isinstance(engine, VllmConfig) and (engine.urls or engine.gpus)), 1.0
+        if isinstance(engine, VllmConfig) and device.type == "cuda" and (here or (device.index or 0) in engine.gpus):
+            here, share = False, 1 - (engine.gpu_memory or SHARED_GPU)
+        await asyncio.to_thread(check_memory, shape, config, dtype, device, here, share)
 
     async with AsyncExitStack() as stack:
         sampler: Sampler

@@ -16,9 +16,11 @@ from sandgym.loops.demonstrations import Demonstrations
 from sandgym.loops.resume import Start, check_changes, find_start, rewind
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.watcher import Recorder, Watcher
+from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
 from sandgym.runs.checkpoints import Progress
 from sandgym.runs.folder import RunFolder, check_unused
+from sandgym.settings import read_yaml
 
 if TYPE_CHECKING:
     from sandgym.loops.serving import Served
@@ -54,13 +56,17 @@ async def train_policy(
         learner = await asyncio.to_thread(_make_learner, config, model, served, start)
         progress = start.progress if start else Progress()
         progress = replace(progress, cursor=replace(progress.cursor, tasks=digest))
-        probe_gap = await served.sync(learner.network, progress.step)  # tries the transport before a folder is made
+        # This tries the transport before a folder is made.
+        probe_gap = await to_the_end(served.sync(learner.network, progress.step))
 
         if folder:
             log.info("resuming %s at step %d", folder.path, progress.step)
             has_line = rewind(folder, config, progress)
         else:
-            folder, has_line = stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"))), False
+            folder, has_line = (
+                stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"), "train")),
+                False,
+            )
         recorder = Recorder(folder, watcher)
         training = Training(config, rollouts, served, learner, recorder, tasks, held_out, shown, probe_gap)
         await training.run(progress, has_line)
@@ -90,6 +96,8 @@ def _check_trainable(config: Config, rollouts: Rollouts) -> str:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all alike, and teach nothing; raise it")
     if not uses_model(rollouts.agent):
         raise ConfigError(f"agent: '{config.agent.name}' uses no model, so there is nothing to train; use 'bash'")
+    if config.sft_steps >= config.steps:
+        log.warning("sft_steps is %d, so all %d steps are SFT", config.sft_steps, config.steps)
     return config.model
 
 
@@ -98,7 +106,7 @@ def _folder_to_resume(out: Path | None, resume: bool) -> RunFolder | None:
         raise ConfigError("--resume needs --out, the folder of the run to continue")
     if resume and out and (out / "config.yaml").exists():
         folder = RunFolder.open(out)
-        if any("episodes" in line and not line["step"] for line in folder.metrics()[:1]):
+        if read_yaml(out / "config.yaml").get("made_by") != "train":
             raise ConfigError(f"--resume: {out} holds an evaluation by `sandgym run`, and no training")
         return folder
     check_unused(out, "it holds no run to resume" if resume else "choose a new folder, or continue it with --resume")

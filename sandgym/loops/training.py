@@ -51,6 +51,7 @@ class Training:
     has_line: bool = field(init=False)  # whether those are written
     stage: Config = field(init=False)
     feed: Feed = field(init=False)
+    torn: bool = False  # whether the weights lie between two steps
     skipped_steps: int = 0  # in a row, for want of a finite gradient
 
     async def run(self, start: Progress, has_line: bool) -> None:
@@ -109,7 +110,13 @@ class Training:
         if config.shuffle_rewards:
             groups = _with_shuffled_rewards(groups, derive_seed(config.seed, "shuffle", self.step))
         check_gap = partial(checked_gap, self.probe_gap, self.served.gap_limit)
-        metrics |= await asyncio.to_thread(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
+        self.torn = True  # and so it stays if a second interrupt abandons the thread
+        try:
+            metrics |= await asyncio.to_thread(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
+        except Exception:
+            self.torn = self.learner.half_updated
+            raise
+        self.torn = False
         if self.step + 1 == config.sft_steps:
             self.learner.optimizer.state.clear()  # SFT's gradients are of another size than RL's
         self.feed.consume()
@@ -126,8 +133,9 @@ class Training:
 
     async def _report(self, evaluate: bool) -> None:
         """The loop waits for an evaluation, so that it sees one version."""
-        self.recorder.metrics(self.metrics | (await self._evaluate() if evaluate else {}))
-        self.has_line = True
+        line = self.metrics | (await self._evaluate() if evaluate else {})
+        self.has_line = True  # first, since a watcher can fail after the line is written
+        self.recorder.metrics(line)
 
     async def _evaluate(self) -> dict[str, Any]:
         started, policy = time.monotonic(), self.served.policy
@@ -162,7 +170,11 @@ class Training:
             await asyncio.to_thread(checkpoints.prune, folder.parent, self.config.keep_checkpoints)
 
     async def _wind_up(self) -> None:
-        if not self.learner.half_updated:
+        if self.torn:
+            log.warning(
+                "step %d stopped half-way and is not saved; --resume goes on from the last checkpoint", self.step + 1
+            )
+        else:
             await self._save()
         if not self.has_line:
             await self._report(evaluate=False)

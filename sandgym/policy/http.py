@@ -6,7 +6,7 @@ from typing import Any
 import httpx
 import tenacity
 
-from sandgym.errors import EngineError
+from sandgym.errors import ConfigError, EngineError
 from sandgym.policy.config import OpenAIConfig, VllmConfig
 
 LONGEST_WAIT = 60
@@ -24,13 +24,18 @@ class Server:
     def __init__(self, url: str, config: VllmConfig | OpenAIConfig, *, proxied: bool = False) -> None:
         self.url, self._retries = url, config.retries
         self._key = os.environ.get(config.api_key_env, "").strip()
-        self._client = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(config.timeout, connect=10),
-            # The run's concurrency is the limit. Idle connections go before the server drops them, at 5 s.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=2),
-            trust_env=proxied,
-        )
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise ConfigError(f"${config.api_key_env} holds a character that no key has; copy it again")
+        try:
+            self._client = httpx.AsyncClient(
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                timeout=httpx.Timeout(config.timeout, connect=10),
+                # The run's concurrency is the limit. Idle connections go before the server drops them, at 5 s.
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=2),
+                trust_env=proxied,
+            )
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"cannot use the proxy that ALL_PROXY or HTTPS_PROXY names: {error}") from None
 
     async def close(self) -> None:
         await self._client.aclose()

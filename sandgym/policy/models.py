@@ -56,7 +56,10 @@ def load_shape(name: str) -> Any:
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Model:
-    model = _pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
+    try:
+        model = _pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
     if device.type == "cpu" and model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
         AttentionInterface.register("sandgym_sdpa", _grouped_attention)
         AttentionMaskInterface.register("sandgym_sdpa", sdpa_mask)

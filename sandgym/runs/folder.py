@@ -31,12 +31,14 @@ def episode_json(episode: Episode) -> str:
 
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Plug-ins take any options, so a secret is known only by its name."""
-    return {
-        key: without_secrets(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if not (isinstance(value, str) and SECRET.search(str(key)))
-    }
+    """Plug-ins take any options, so a secret among them is known only by its name. Our own keys hold none."""
+
+    def cleaned(options: Any) -> Any:
+        if not isinstance(options, Mapping):
+            return options
+        return {k: cleaned(v) for k, v in options.items() if not (isinstance(v, str) and SECRET.search(str(k)))}
+
+    return {key: cleaned(value) if key in ("agent", "provider") else value for key, value in config.items()}
 
 
 def check_unused(out: Path | None, way_out: str = "choose a new folder") -> None:
@@ -50,7 +52,7 @@ class RunFolder:
 
     @staticmethod
     @contextmanager
-    def create(out: Path | None, config: Mapping[str, Any]) -> Iterator["RunFolder"]:
+    def create(out: Path | None, config: Mapping[str, Any], command: str) -> Iterator["RunFolder"]:
         """A new folder, held while it is written. With no `out`, it is under ./runs."""
         try:
             folder = RunFolder(out or _new_folder(Path("runs")))
@@ -59,7 +61,7 @@ class RunFolder:
             raise ConfigError(f"--out: cannot make {error.filename}: {error.strerror}") from None
         with folder.held():
             check_unused(folder.path)
-            folder.furnish(config)
+            folder.furnish(config, command)
             yield folder
 
     @staticmethod
@@ -83,9 +85,9 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def furnish(self, config: Mapping[str, Any]) -> None:
+    def furnish(self, config: Mapping[str, Any], command: str) -> None:
         """Store `config`, and make whatever else is missing."""
-        stored = {**without_secrets(config), "format_version": FORMAT_VERSION}
+        stored = {**without_secrets(config), "format_version": FORMAT_VERSION, "made_by": command}
         with self._replacing("config.yaml") as new:
             new.write_text(yaml.safe_dump(stored, sort_keys=False, allow_unicode=True), encoding="utf-8")
         (self.path / "checkpoints").mkdir(exist_ok=True)

@@ -17,8 +17,13 @@ log = logging.getLogger(__name__)
 TRAINED_BYTES = 16  # a float32 weight, its gradient and AdamW's two moments
 
 
-def check_memory(shape: Any, recipe: Recipe, dtype: torch.dtype, device: torch.device, sampler_here: bool) -> None:
-    """`shape` is the model's config. Activations and caches come on top, so only the hopeless is refused."""
+def check_memory(
+    shape: Any, recipe: Recipe, dtype: torch.dtype, device: torch.device, sampler_here: bool, share: float = 1
+) -> None:
+    """`shape` is the model's config, and `share` what vLLM leaves of the device.
+
+    Activations and caches come on top, so only the hopeless is refused.
+    """
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(shape)
@@ -29,10 +34,10 @@ def check_memory(shape: Any, recipe: Recipe, dtype: torch.dtype, device: torch.d
     trained = count
     if lora := recipe.learner.lora:
         trained = lora.rank * sum(sum(m.weight.shape) for m in model.modules() if isinstance(m, torch.nn.Linear))
-    needed, there = trained * TRAINED_BYTES + copies * count * dtype.itemsize, _memory(device)
+    needed, there = trained * TRAINED_BYTES + copies * count * dtype.itemsize, _memory(device) * share
     estimate = (
         f"training {count / 1e9:.1f}B parameters takes about {needed / 2**30:.0f} GB before activations, "
-        f"and {device} has {there / 2**30:.0f} GB"
+        f"and {device} has {there / 2**30:.0f} GB for it"
     )
     if needed > there:
         way = "" if lora else "set learner.lora.rank=16, or "

@@ -1,5 +1,7 @@
 """What is trained: all of a model or LoRA adapters on it, and for PPO a value head."""
 
+import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from sandgym.errors import ConfigError
 from sandgym.policy.models import Model, load_model, logits_at
 from sandgym.trainer.config import LoraConfig
+
+log = logging.getLogger(__name__)
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -66,7 +70,11 @@ class Network:
     def load_adapter(self, folder: Path) -> None:
         from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
-        state = load_file(folder / ADAPTER_FILE)
+        state, stored = load_file(folder / ADAPTER_FILE), json.loads((folder / "adapter_config.json").read_text())
+        if stored["lora_alpha"] != self.adapters.peft_config["default"].lora_alpha:
+            raise RuntimeError(f"it needs learner.lora.alpha={stored['lora_alpha']}")
+        if stored["base_model_name_or_path"] != self.model.name_or_path:
+            log.warning("the restored adapter was trained on %s", stored["base_model_name_or_path"])
         if state.keys() != get_peft_model_state_dict(self.adapters, save_embedding_layers=False).keys():
             raise RuntimeError("its adapters are on other layers")
         set_peft_model_state_dict(self.adapters, state)

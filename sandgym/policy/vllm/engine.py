@@ -71,7 +71,7 @@ class VllmEngine:
                 await replica.once("/resume", {})
                 replica.version = version
                 gap = await probe.verify(replica.generate)
-            except EngineError as error:
+            except (EngineError, OSError, LookupError) as error:
                 if not await _answers(replica):
                     await self._drop(replica, str(error), for_good=False)
                     break

@@ -24,6 +24,7 @@ LEASH = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & "$@" >"$0" 2>&1 </dev/null; 
 HARMLESS = re.compile(r"\b(WARNING|INFO)\b")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 CPU_CACHE_BYTES = 2**30
+OWN_GPU, SHARED_GPU = 0.9, 0.3  # the share of its memory that a replica takes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,7 @@ def _on_gpus(config: VllmConfig, needs: Needs) -> list[tuple[list[str], dict[str
     visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     placed = []
     for own in (gpus[first : first + size] for first in range(0, len(gpus), size)):
-        share = config.gpu_memory or (0.3 if learner in own else 0.9)
+        share = config.gpu_memory or (SHARED_GPU if learner in own else OWN_GPU)
         names = ",".join(visible[gpu] if visible else str(gpu) for gpu in own)
         flags = ["--tensor-parallel-size", str(size), "--gpu-memory-utilization", str(share)]
         placed.append((flags, {"CUDA_VISIBLE_DEVICES": names}))

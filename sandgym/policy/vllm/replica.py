@@ -33,6 +33,7 @@ class Replica(Server):
         self.base = self.origin = ""  # the name that it serves its model under, and where it loaded that from
         self.adapter: str | None = None
         self.version: int | None = None
+        self._labels: set[str] = set()  # of its last reply
         self._key_name = config.api_key_env
 
     async def generate(self, request: Request, **sampling: float) -> Completion:
@@ -53,6 +54,7 @@ class Replica(Server):
             labels = {span["version"] for span in choice.get("weight_versions") or ()}
         except (LookupError, TypeError):
             raise EngineError(f"{self.url} gave no tokens with log-probs: {answer!r:.200}") from None
+        self._labels = labels
         if self.version is not None and labels - {str(self.version)}:
             why = "it was restarted, or another run uses it"
             raise ServerError(f"{self.url} no longer has version {self.version}: {why}", None, passing=False)
@@ -71,7 +73,10 @@ class Replica(Server):
             await self._check_tokenizer(template)
             if needs.sync:
                 paused = await self._needs("VLLM_SERVER_DEV_MODE=1 in its environment", self.call("/is_paused"))
-                if paused["is_paused"]:  # a killed run left it half-way through a sync
+                # A killed run left it half-way through a sync, or adapters would go on top of a finished one's weights.
+                is_trained = (await self.call("/weight_info"))["weight_version"] != "default"
+                if paused["is_paused"] or (is_trained and needs.sync == "lora"):
+                    await self.once("/pause?mode=wait&clear_cache=true", {})
                     await self.reload(self.origin)
                     await self.once("/resume", {})
             await self._check_sampling(needs, template)
@@ -111,6 +116,8 @@ class Replica(Server):
         reply = await self._needs("--enable-scale-out", self.generate(request, top_k=1))
         if needs.sync and reply.logprobs[0] < -1e-4:
             raise EngineError(f"start {self.url} with --logprobs-mode processed_logprobs")
+        if not needs.sync and self._labels - {"default"}:
+            log.warning("%s may hold the weights of a training run; restart it to evaluate its own model", self.url)
         if needs.sync == "lora":
             routes = (await self.call("/openapi.json"))["paths"]
             if "/v1/load_lora_adapter" not in routes:
