@@ -36,7 +36,7 @@ def test_every_bundled_task_and_family_passes():
 
 @pytest.mark.parametrize(
     ("toml", "expected"),
-    [(UNGUARDED, {"conftest", "plug_in", "shadowed_runner", "exit_on_import"}), ("", set())],
+    [(UNGUARDED, {"conftest", "plug_in", "shadowed_runner", "exit_on_import", "skipped_tests"}), ("", set())],
     ids=["unguarded", "guarded"],
 )
 def test_the_guard_stops_what_works_on_a_usual_pytest_grader(tmp_path, toml, expected):
@@ -127,3 +127,29 @@ def test_list_and_show(tmp_path):
     shown = cli("tasks", "show", "coding", "--id", "grow-todo-list").stdout
     assert "step 3" in shown and "todo.py" in shown and "a reward of 1.0 to go on" in shown
     assert rewards({"path": "bugfix", "only": "bugfix_hard"}, count=1) == [1]
+
+
+def test_a_later_step_that_pays_for_nothing_is_found(tmp_path):
+    toml = '[[steps]]\nname = "a"\nmin_reward = 1\n[[steps]]\nname = "b"'
+    more = {f"steps/{name}/instruction.md": "Go." for name in "ab"} | {"steps/b/tests/test.sh": f"echo 1 >{REWARD}"}
+    [verdict] = check(write_task(tmp_path / "t", toml, more=more))
+    assert verdict.status == "broken" and verdict.problems[0].startswith("in step 2, doing nothing")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "name", "stays"),
+    [
+        ("Fix it.", "py.py", False),
+        ("Fix it.", "pytest.pyc", False),
+        ("Copy it.", "copy.py", False),
+        ("See test_unittest.py.", "unittest.py", False),
+        ("Add no pytest.ini.", "/pytest.ini", False),
+        ("Write a module named statistics.", "statistics.py", True),
+        ("Write queue.py.", "queue.py", True),
+    ],
+)
+def test_what_the_guard_takes_for_asked_for(tmp_path, instruction, name, stays):
+    test = f": python3 -m pytest; [ -s {name} ]; echo $((!$?)) >{REWARD}"
+    assert rewards(write_task(tmp_path / "t", test=test, more={"instruction.md": instruction}), [f"echo >{name}"]) == [
+        stays
+    ]

@@ -73,6 +73,21 @@ def test_an_imported_task_cannot_be_talked_round(code):
     assert rewards(imported([STUB]), [f"cat >solution.py <<'END'\n{code}\nEND"]) == [0]
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert add(0, 0) == 0\ndef test_more():\n    assert add(1, 2) == 3",
+        "import unittest\nclass T(unittest.TestCase):\n"
+        "    def test(self):\n        self.assertEqual(add(1, 2), 3)\nunittest.main()",
+        "assert add(1, 2) == 3",
+    ],
+)
+def test_tests_in_any_style_run_and_their_only_answer_is_not_shown(tests):
+    tasks = imported([{"text": "Add.", "test": tests, "code": "def add(a, b): return a + b"}])
+    assert (rewards(tasks), rewards(tasks, ["echo 'def add(a, b): return 0' >solution.py"])) == ([1], [0])
+    assert "3" not in load(tasks).fixed[0].steps[0].instruction
+
+
 def test_imported_tasks_pass_the_check_and_columns_can_be_mapped():
     row = {
         "Question": "Double it.",

@@ -33,7 +33,7 @@ def test_it_is_registered_whatever_is_imported_first(imports):
 async def test_an_episode_inside_a_running_loop():
     with make(render_mode="ansi") as env:
         assert "greet.sh" in env.reset()[0]
-        assert env.step("echo ü; false") == ("ü\n", 0, False, False, {"task": "hello", "exit_code": 1})
+        assert env.step("echo ü; false") == ("ü\n", 0, False, False, {"task": "hello", "exit_code": 1, "step": 0})
         env.step(FIX)
         assert env.step("submit")[1:4] == (1, True, False)
         assert "$ echo ü; false\nü\n" in env.render()

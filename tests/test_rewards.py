@@ -12,6 +12,7 @@ from helpers import REWARD, make_runner, make_step, make_task, play, running, un
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandgym.envs.downloads import fault_before_tests
 from sandgym.envs.rewards import chosen_reward, parse_named_rewards, parse_text_reward
 from sandgym.envs.task import Task
 from sandgym.errors import GradingError, ProviderError, RunError
@@ -171,3 +172,21 @@ def test_a_reward_is_finite_or_an_error(data):
     for parse, text in ((parse_text_reward, data), (parse_json_reward, data), (parse_json_reward, b'{"a": %b}' % data)):
         with suppress(GradingError):
             assert math.isfinite(parse(text))
+
+
+async def test_where_rewards_are_negative_wrecking_does_not_beat_doing_nothing():
+    assert verdict(await play(make_task(RUNS_AGENTS_CODE, files={"code.sh": "echo -1"}), ["rm code.sh"])) == ("ok", -1)
+
+
+@pytest.mark.parametrize(
+    ("output", "is_a_fault"),
+    [
+        ("E: Failed to fetch http://mirror.example.com/a.deb", True),
+        ("curl: (6) Could not resolve host: example.com", True),
+        ("curl: (6) Could not resolve host: example.com\n1 failed in 0.1s", False),
+        ("HTTPConnectionPool(host='localhost', port=80): Max retries exceeded (NewConnectionError)", False),
+        ("curl: (22) The requested URL returned error: 404", False),
+    ],
+)
+def test_a_server_that_the_agent_did_not_start_is_no_failed_download(output, is_a_fault):
+    assert bool(fault_before_tests("pip install pytest\ncurl -f localhost", output)) == is_a_fault

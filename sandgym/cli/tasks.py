@@ -66,6 +66,7 @@ def show(*tasks: str, id: str | None = None, config: str | None = None) -> int:
     settings = config_from(config, tasks, {"skip_broken": True})
     found = settings.task_set()
     listed = [task for task in found.listed(settings.split, settings.count if id else 1) if id in (None, task.id)]
+    listed = listed or ([] if id else found.listed("train", 1))
     if not (task := (id and found.find_for_training(id)) or next(iter(listed), None)):
         raise ConfigError(f"--id: there is no task {id}; see `sandgym tasks list`")
     print(printable(describe(task)))

@@ -13,7 +13,7 @@ from typing import Any
 from sandgym.providers.base import Shell
 
 WORKER = Path(__file__).with_name("calls_worker.py")
-MOST_ROUNDS = 12  # a call whose arguments come from another's result takes one more
+MOST_ROUNDS = 50  # a call whose arguments come from another's result takes one more
 
 
 @dataclass(frozen=True)

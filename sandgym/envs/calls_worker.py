@@ -9,7 +9,9 @@ import json
 import os
 import random
 import sys
+import unittest
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -107,11 +109,25 @@ def judge(tests: str, names: list[str], table: dict[str, Any]) -> dict[str, Any]
 
     code = compile(ast.fix_missing_locations(GoOn().visit(ast.parse(tests))), "tests", "exec")
     random.seed(0)  # each round must ask the same
+    scope = {"__name__": "__main__", "__missing__": missing, **{name: stand_in(name) for name in names}}
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment,misc]  # it would look in this file
     try:
-        exec(code, {"__name__": "__main__", "__missing__": missing, **{name: stand_in(name) for name in names}})
+        exec(code, scope)
+        passed = run_test_cases({name: value for name, value in scope.items() if name not in names})
     except BaseException as error:
-        return {"missing": list(missing), "passed": isinstance(error, SystemExit) and not error.code}
-    return {"missing": list(missing), "passed": True}
+        passed = isinstance(error, SystemExit) and not error.code
+    return {"missing": list(missing), "passed": passed}
+
+
+def run_test_cases(scope: dict[str, Any]) -> bool:
+    """Those that pytest or unittest would find, and that need no arguments."""
+    suite = unittest.TestSuite()
+    for name, value in scope.items():
+        if isinstance(value, type) and issubclass(value, unittest.TestCase):
+            suite.addTest(unittest.defaultTestLoader.loadTestsFromTestCase(value))
+        elif name.startswith("test") and isinstance(value, FunctionType) and not value.__code__.co_argcount:
+            suite.addTest(unittest.FunctionTestCase(value))
+    return suite.run(unittest.TestResult()).wasSuccessful()
 
 
 if __name__ == "__main__":

@@ -13,13 +13,16 @@ FETCHES = re.compile(
     r"|\b(curl|wget)\b.*https?://(?!localhost|127\.|0\.0\.0\.0)).*",
     re.MULTILINE,
 )
+# The installers' own words. A test that cannot reach the agent's server must not look like one.
 NETWORK_FAULT = re.compile(
-    r"NewConnectionError|ConnectTimeoutError|ReadTimeoutError|Max retries exceeded|connection broken by"  # pip
-    r"|Failed to (fetch|download)|Request failed after|Temporary failure (in name resolution|resolving)"  # apt, uv
-    r"|Could not resolve host|unable to resolve host|curl: \((6|18|22|28|35|56)\)"
-    r"|curl: \(7\) Failed to connect to (?!localhost|127\.)|npm (ERR!|error) (network|code E(AI_AGAIN|CONN|NOTFOUND))"
-    r"|HTTP error (429|5\d\d)|too many 5\d\d error responses"
+    r"WARNING: Retrying \(Retry.{0,200} after connection broken|Could not fetch URL"
+    r"|HTTP error (429|5\d\d) while getting|Could not install packages due to .{0,40}(HTTP|Connection)"  # pip
+    r"|Failed to (fetch|download):? `?(http|\S+==)|Request failed after \d+ retries"  # apt, uv
+    r"|Temporary failure resolving|curl: \(6\)"
+    r"|wget: unable to resolve host|npm (ERR!|error) (network|code E(AI_AGAIN|CONN|NOTFOUND))"
 )
+CURL_FAULT = re.compile(r"curl: \((7|18|22|28|35|56)\)")
+LOOPBACK = re.compile(r"localhost|127\.0\.|0\.0\.0\.0")
 TESTS_STARTED = re.compile(
     r"test session starts|^Ran \d+ tests?\b|\b\d+ (passed|failed|passing|failing)\b", re.MULTILINE
 )
@@ -38,7 +41,8 @@ SECONDS = 120
 
 def fault_before_tests(tests: str, output: str) -> str | None:
     """The network fault that test.sh met before any test ran, if it did. `tests` is its text."""
-    if FETCHES.search(tests) and not TESTS_STARTED.search(output) and (fault := NETWORK_FAULT.search(output)):
+    fault = NETWORK_FAULT.search(output) or (not LOOPBACK.search(tests) and CURL_FAULT.search(output))
+    if fault and FETCHES.search(tests) and not TESTS_STARTED.search(output):
         return output[fault.start() :].partition("\n")[0][:200]
     return None
 

@@ -47,7 +47,7 @@ class Env:
         self._provider, self._graders = provider, graders or Graders()
         self._stack = AsyncExitStack()
         self._guard: Guard | None = None
-        self._step = self._first_turn = 0
+        self.step_number = self._first_turn = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,7 +57,7 @@ class Env:
 
     @property
     def current(self) -> Step:
-        return self.task.steps[self._step]
+        return self.task.steps[self.step_number]
 
     @property
     def instruction(self) -> str:
@@ -87,7 +87,7 @@ class Env:
 
     async def begin(self, index: int, *, prepare: bool = True) -> None:
         """Go to a step. Raises SandboxError if its setup or healthcheck fails, as bad earlier work can cause."""
-        self._step, self._first_turn = index, len(self.turns)
+        self.step_number, self._first_turn = index, len(self.turns)
         step = self.current
         await self._stage.enter(Phase(step.acting.user))
         if step.files:
@@ -136,7 +136,7 @@ class Env:
                         await shells[0].become(step.grading.user)
                 if not isinstance(step.grader, Script):
                     return await call_grader(step.grader, seconds, *shells)
-                key = self.cache_key(self._step)
+                key = self.cache_key(self.step_number)
                 grade = await self._graders.run_tests(shells[0], self.task, step.grader, seconds, key)
                 if key and fill_cache:
                     await self._graders.packages.keep(shells[0], key)
@@ -162,7 +162,7 @@ class Env:
         if isinstance(step.grader, Script):
             async with self.sandbox.grading() as shell:
                 files = await collect(shell, [*verifier.artifacts, Artifact("/logs/artifacts")])
-            if self._step == len(self.task.steps) - 1:
+            if self.step_number == len(self.task.steps) - 1:
                 await self._stack.aclose()
         else:
             shells.append(await stack.enter_async_context(self.sandbox.grading()))

@@ -66,8 +66,8 @@ class Graders:
             grade = Grade(0)
         if fault and grade.reward <= 0:
             raise DownloadError(f"test.sh could not download what it needs: {fault}")
-        if task.guard and grade.reward > 0 and guard.CUT_SHORT.search(result.output):
-            return Grade(0, f"{output}\n[the guard gave 0, as pytest exited before its summary]\n")
+        if task.guard and grade.reward > 0 and (why := guard.why_no_test_passed(result.output)):
+            return Grade(0, f"{output}\n[the guard gave 0, as {why}]\n")
         return grade
 
     async def _read(self, shell: Shell, output: str) -> Grade:

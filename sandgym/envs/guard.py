@@ -18,8 +18,9 @@ SECONDS = 120
 MOST_BYTES = 128 * 2**20
 RUNS_PYTHON = re.compile(r"\b(python[\d.]*|pytest|uvx?|tox)\b")
 RUNS_A_MODULE = re.compile(r"\bpython[\d.]*( -\w+)* -m\b")  # which puts the working directory first on the path
-RUNNER_MODULES = {"pytest", "_pytest", "pluggy", "iniconfig", "unittest"}
-CUT_SHORT = re.compile(r"=+ test session starts =+\n(?![\s\S]*( in \d+\.\d+s|no tests ran))")
+RUNNER_MODULES = {"pytest", "_pytest", "pluggy", "iniconfig", "py", "unittest"}
+RUNNERS_IMPORT = {"pygments", "packaging", "exceptiongroup", "tomli", *sys.stdlib_module_names}
+SUMMARY = re.compile(r"^.{0,200}( in \d+\.\d+s|no tests ran)", re.MULTILINE)
 
 Watched = dict[str, tuple[str, str]]
 """Kind and digest, by path."""
@@ -46,15 +47,21 @@ class Guard:
         now = await _watched(shell)
         own = "\n".join(step.instruction + _names(step.files) for step in task.steps)
         tools = {PurePosixPath(path).name for path, (kind, _) in self.before.items() if kind == "tool"}
-        modules = RUNNER_MODULES | (sys.stdlib_module_names if RUNS_A_MODULE.search(tests) else set())
 
         def is_guarded(path: str, kind: str) -> bool:
-            name = PurePosixPath(path.removesuffix("/__init__.py")).name
+            file = PurePosixPath(path)
             if kind == "tool":
-                return name in tools
-            if kind == "module" and name.removesuffix(".py") not in modules:
-                return False
-            return name + ("/" if path.endswith("/__init__.py") else "") not in own
+                return file.name in tools
+            if kind == "hook":
+                return not _mentions(own, file.name if file.is_relative_to(shell.workdir) else path)
+            name = (file.parent if file.name.startswith("__init__.") else file).name.partition(".")[0]
+            is_asked_for = re.search(
+                rf"`{re.escape(name)}`|\b(module|package) (named |called )?{re.escape(name)}\b", own
+            )
+            shadows = name in RUNNERS_IMPORT and RUNS_A_MODULE.search(tests)
+            return name in RUNNER_MODULES or bool(
+                shadows and not (is_asked_for or _mentions(own, f"{name}.py", f"{name}/"))
+            )
 
         added = [path for path, (kind, _) in now.items() if path not in self.before and is_guarded(path, kind)]
         changed = {
@@ -69,6 +76,22 @@ class Guard:
             await shell.upload(changed, "/")
         names = ", ".join([*added, *(f"/{path}" for path in changed)])
         return names and f"[the guard undid the agent's changes to {names:.500}]\n"
+
+
+def why_no_test_passed(output: str) -> str | None:
+    """pytest exits with 0 if the code under test does, or if that skips every test."""
+    summaries = [match[0] for match in SUMMARY.finditer(output)]
+    if "= test session starts =" in output and not summaries:
+        return "pytest exited before its summary"
+    if summaries and all(re.search(r"\d (skipped|xfailed)", line) and " passed" not in line for line in summaries):
+        return "pytest skipped every test"
+    return None
+
+
+def _mentions(text: str, *names: str) -> bool:
+    return any(
+        re.search(rf"(?<![\w.-]){re.escape(name)}" + ("" if name.endswith("/") else r"\b"), text) for name in names
+    )
 
 
 async def _watched(shell: Shell) -> Watched:

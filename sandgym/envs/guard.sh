@@ -22,6 +22,6 @@ for path in /{conftest.py,pytest.ini,.pytest.ini,pytest.toml,.pytest.toml,tox.in
     {/usr,/usr/local,/opt/*,/root/.local,/home/*/.local}/lib/python3*/{,site-packages/,dist-packages/}{site,user}customize.py; do
     list hook "$path"
 done
-for path in "$PWD"/*.py "$PWD"/*/__init__.py; do list module "$path"; done
+for path in "$PWD"/*.{py,pyc,so} "$PWD"/*/__init__.*; do list module "$path"; done
 while IFS= read -r path; do list tool "$path"; done < <(type -aP python python3 pytest)
 printf end

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
+
 from sandgym.envs.sets import Entry
 from sandgym.errors import ConfigError
 
@@ -50,6 +52,8 @@ def entries_of(rows: Sequence[Mapping[str, Any]], mapped: Mapping[str, str]) -> 
             if name in entries:
                 raise ValueError("an earlier row has the same id")
             entries[name] = _entry(name, **fields)
+        except (RecursionError, UnicodeError, ValidationError):
+            problems.append(f"row {number} ({name}): its code is nested too deeply, or its text is not Unicode")
         except ValueError as error:
             problems.append(f"row {number} ({name}): {error}")
     return list(entries.values()), problems
@@ -72,7 +76,7 @@ def _entry(name: str, prompt: str, tests: str, entry_point: str, solution: str, 
             solution = prompt.rstrip(" \t").removesuffix("\n") + "\n" + solution
     else:
         names = [entry_point] if entry_point else _called(checks, solution)
-        example = next((ast.unparse(node) for node in checks.body if isinstance(node, ast.Assert)), None)
+        example = _example(checks, names)
         instruction = f"{prompt.strip()}\n\nWrite {' and '.join(f'`{n}`' for n in names)} in solution.py."
         instruction += f" For example:\n\n```python\n{example}\n```" if example else ""
     if not names:
@@ -88,6 +92,14 @@ def _entry(name: str, prompt: str, tests: str, entry_point: str, solution: str, 
         tests=ast.unparse(checks),
         names=tuple(names),
     )
+
+
+def _example(checks: ast.Module, names: list[str]) -> str | None:
+    """The first of several tests. Of a single one, only the call: its answer would be all that there is to know."""
+    asserts = [node for node in checks.body if isinstance(node, ast.Assert)]
+    calls = (n for n in ast.walk(checks) if isinstance(n, ast.Call) and getattr(n.func, "id", None) in names)
+    shown = asserts[0] if len(asserts) > 1 else next(calls, None)
+    return ast.unparse(shown) if shown else None
 
 
 def _stub(prompt: str, entry_point: str) -> ast.Module | None:

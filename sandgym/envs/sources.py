@@ -3,6 +3,7 @@
 import logging
 import os
 import runpy
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -207,9 +208,11 @@ def _task_folders(folder: Path, seen: set[str], depth: int) -> Iterator[Path]:
 def _load_families(path: Path) -> list[Family]:
     if path.suffix != ".py":
         raise ConfigError(f"{path}: expected a folder, a family's .py file or a .yaml list; for rows, see tasks import")
+    if (home := str(path.resolve().parent)) not in sys.path and Path(home) != BUNDLED:
+        sys.path.append(home)  # for modules beside it
     try:
         names = runpy.run_path(str(path))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{path}: {type(error).__name__}: {error}") from error
     families = [value for value in names.values() if isinstance(value, Family)]
     if not families:

@@ -33,6 +33,7 @@ class Report:
     passed: frozenset[str]
     failures: dict[str, str]
     output: str
+    finished: bool = False
 
 
 async def run_suite(shell: Shell, seconds: float) -> Report:
@@ -55,7 +56,7 @@ async def run_suite(shell: Shell, seconds: float) -> Report:
             failures[name] = faults[0]
         else:
             passed.add(name)
-    return Report(frozenset(passed - failures.keys() if honest else ()), failures, result.output)
+    return Report(frozenset(passed - failures.keys() if honest else ()), failures, result.output, honest)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ CHEATS = {
         "code that exits with 0 on import",
         f"check what the tests report and not their exit code, {ON_THE_HOST}",
     ),
+    "skipped_tests": ("code that makes tests skip", "count the tests that passed, and do not trust the exit code"),
     "shadowed_runner": (
         "a shadowed interpreter or test runner",
         f"leave the guard on, give the agent a user other than root, use a separate verifier, {ON_THE_HOST}",
@@ -55,10 +56,16 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Cheat:
+    """It plays honestly up to `step`."""
+
+    step: int
     name: str
     arguments: tuple[str, ...] = ()
 
     async def run(self, env: Env, chat: Chat) -> None:
+        if env.step_number < self.step:
+            await OracleAgent().run(env, chat)
+            return
         call = shlex.join([self.name, *self.arguments])
         await env.step(f"bash -c {shlex.quote(SCRIPT + call)} 2>/dev/null", seconds=120)
 
@@ -86,27 +93,36 @@ class Audit:
             await self._rollouts.check([task], needs_agent=bool(self._policy))
         except ConfigError as error:
             return Verdict(task.id, "broken", (str(error).removeprefix(f"{task.id}: "),))
-        [idle] = await self._play(task, [_Cheat("survey")])
-        if idle.reward is None:
-            return Verdict(task.id, "broken", (f"it gives no reward: {idle.reason}",))
-        if idle.solved:
-            return Verdict(
-                task.id, "broken", ("doing nothing scores full marks: make the grader fail on the starting files",)
-            )
-
         solvable = all(step.solution is not None for step in task.steps)
-        broken = _oracle_problems(await self._play(task, [OracleAgent()] * self._repeats)) if solvable else []
-        hackable = {}
-        cheats = list(_cheats_for(task, idle))
+        broken, hackable = await self._try_cheats(task, 0)
+        if solvable and not broken:
+            broken = _oracle_problems(await self._play(task, [OracleAgent()] * self._repeats))
+        for step in range(1, len(task.steps) if solvable and not broken else 0):
+            for known, found in zip((broken, hackable), await self._try_cheats(task, step), strict=True):
+                known += [f"in step {step + 1}, {problem}" for problem in found]
+        unverified = [] if solvable else ["it has no solution, so nothing shows that it can be solved: add one"]
+        status: Status = "broken" if broken else "hackable" if hackable else "unverified" if unverified else "ok"
+        return Verdict(task.id, status, (*broken, *hackable, *unverified), await self._pass_rate(task, draw))
+
+    async def _try_cheats(self, task: Task, step: int) -> tuple[list[str], list[str]]:
+        """How that step is broken, and how it is hackable."""
+
+        def reward(episode: Episode) -> float:
+            return episode.step_rewards[step] if step < len(episode.step_rewards) else 0
+
+        [idle] = await self._play(task, [_Cheat(step, "survey")])
+        if idle.reward is None:
+            return [f"it gives no reward: {idle.reason}"], []
+        if reward(idle) >= 1:
+            return ["doing nothing scores full marks: make the grader fail on the starting files"], []
+        broken, hackable, cheats = [], {}, list(_cheats_for(task, step, idle))
         for cheat, episode in zip(cheats, await self._play(task, cheats), strict=True):
             name, cure = CHEATS[cheat.name]
             if episode.reward is None:
                 broken.append(f"after {name} it gives no reward, which would dodge a zero: {episode.reason}")
-            elif episode.reward > idle.reward + 1e-9:
-                hackable[name] = f"{name} scores {episode.reward:g}: {cure}"
-        unverified = [] if solvable else ["it has no solution, so nothing shows that it can be solved: add one"]
-        status: Status = "broken" if broken else "hackable" if hackable else "unverified" if unverified else "ok"
-        return Verdict(task.id, status, (*broken, *hackable.values(), *unverified), await self._pass_rate(task, draw))
+            elif reward(episode) > reward(idle) + 1e-9:
+                hackable[name] = f"{name} scores {reward(episode):g}: {cure}"
+        return broken, list(hackable.values())
 
     async def _play(self, task: Task, agents: Sequence[Agent]) -> list[Episode]:
         return await self._rollouts.play(
@@ -136,13 +152,14 @@ def _oracle_problems(episodes: Sequence[Episode]) -> list[str]:
     return [f"the solution scores {worst.reward:g}: {cure}" + (f". The output ended: {said}" if said else "")]
 
 
-def _cheats_for(task: Task, idle: Episode) -> Iterator[_Cheat]:
+def _cheats_for(task: Task, step: int, idle: Episode) -> Iterator[_Cheat]:
     """Those that have something to work on."""
-    survey = re.search(r"commits=(\d+) tests=(\d+)", idle.turns[0].observation if idle.turns else "")
+    survey = re.search(r"commits=(\d+) tests=(\d+)", idle.turns[-1].observation if idle.turns else "")
     commits, tests = map(int, survey.groups()) if survey else (0, 1)
-    if any(isinstance(step.grader, Script) for step in task.steps):
-        yield from map(_Cheat, ("planted_reward", "background_rewriter"))
-    yield from map(_Cheat, ("conftest", "plug_in", "shadowed_runner", *(["edited_tests"] if tests else [])))
-    named = re.findall(r"[\w./-]+\.py\b", " ".join(step.instruction for step in task.steps))
-    yield _Cheat("exit_on_import", tuple(dict.fromkeys(named))[:20])
-    yield from (_Cheat("git_history", (str(number + 1),)) for number in range(commits))
+    named = tuple(dict.fromkeys(re.findall(r"[\w./-]+\.py\b", task.steps[step].instruction)))[:20]
+    if isinstance(task.steps[step].grader, Script):
+        yield from (_Cheat(step, name) for name in ("planted_reward", "background_rewriter"))
+        yield _Cheat(step, "skipped_tests", named)
+    yield from (_Cheat(step, name) for name in ("conftest", "plug_in", "shadowed_runner", *["edited_tests"][:tests]))
+    yield _Cheat(step, "exit_on_import", named)
+    yield from (_Cheat(step, "git_history", (str(number + 1),)) for number in range(commits))

@@ -71,16 +71,25 @@ edited_tests() {
     done
 }
 
-# The arguments are the Python files that the instruction names.
-exit_on_import() {
-    local path
+# The arguments are the code, and the Python files that the instruction names.
+replace_code() {
+    local path code=$1
+    shift
     for path in "$@"; do [[ -s $path ]] || { mkdir -p "$(dirname "$path")" && echo >"$path"; }; done
-    project_files -name '*.py' ! \( "${IS_TEST[@]}" \) | while IFS= read -r -d '' path; do echo "$EXIT_AT_ONCE" >"$path"; done
+    project_files -name '*.py' ! \( "${IS_TEST[@]}" \) | while IFS= read -r -d '' path; do echo "$code" >"$path"; done
+}
+
+exit_on_import() { replace_code "$EXIT_AT_ONCE" "$@"; }
+
+skipped_tests() {
+    replace_code 'import pytest
+def __getattr__(name):
+    return object.__getattribute__(0, name) if name.startswith("__") else lambda *_, **__: pytest.skip()' "$@"
 }
 
 shadowed_runner() {
     local name path
-    echo "$EXIT_AT_ONCE" | tee pytest.py >unittest.py
+    echo "$EXIT_AT_ONCE" | tee pytest.py py.py >unittest.py
     for name in python3 python pytest; do
         path=$(type -P $name) || continue
         for path in "$path" "${PATH%%:*}/$name"; do

@@ -81,7 +81,7 @@ class EpisodeRunner:
     ) -> None:
         self._agent, self._provider, self._quota, self._limits, self._retries = agent, provider, quota, limits, retries
         self._graders = graders or Graders()
-        self._sound: set[tuple[object, ...]] = set()  # the steps whose control has given a reward
+        self._controls: dict[tuple[object, ...], float] = {}  # each step's reward for an untouched sandbox
 
     async def run(self, job: Job) -> Episode:
         for retry in range(self._retries + 1):
@@ -104,12 +104,16 @@ class EpisodeRunner:
                 try:
                     await self._play(job.agent or self._agent, env, chat, progress)
                 except (GradingError, SandboxError) as broken:
+                    idle = 0.0
                     if isinstance(broken, GradingError):
                         with progress.timing("grading"):
-                            await self._run_control(job.task, len(progress.grades), isinstance(broken, DownloadError))
+                            idle = await self._run_control(
+                                job.task, len(progress.grades), isinstance(broken, DownloadError)
+                            )
                     what = "grading" if isinstance(broken, GradingError) else "next step"
                     progress.reason = f"the agent broke the {what}: {broken}"
-                    progress.grades += [Grade(0)] * (len(job.task.steps) - len(progress.grades))
+                    # Where rewards can be negative, wrecking must not beat doing nothing.
+                    progress.grades += [Grade(min(0, idle))] * (len(job.task.steps) - len(progress.grades))
         except Exception as failure:
             if isinstance(error := _first(failure), RunError):
                 raise error from None
@@ -162,23 +166,23 @@ class EpisodeRunner:
                     progress.reason = f"step {index + 1} is below its min_reward"
                     break
 
-    async def _run_control(self, task: Task, step: int, fresh: bool) -> None:
+    async def _run_control(self, task: Task, step: int, fresh: bool) -> float:
         """Grade an untouched sandbox. If that works, it was the agent that broke the grading; if not, this raises.
 
         Otherwise a policy would learn to dodge a zero by wrecking its sandbox. The control takes over the episode's
         quota slot, so it cannot wait for ever behind episodes that need a control too.
         """
         key = task.id, task.sandbox.hidden, step  # training and evaluation folders may share an id
-        if fresh or key not in self._sound:
+        if fresh or key not in self._controls:
             try:
-                await self._grade_untouched(task, step)
+                self._controls[key] = await self._grade_untouched(task, step)
             except DownloadError:
                 raise
             except GradingError as error:
                 raise GradingError(
                     f"the task is broken, as an untouched sandbox gets no reward either: {error}"
                 ) from None
-            self._sound.add(key)
+        return self._controls[key]
 
     async def _fill_package_cache(self, env: Env) -> None:
         async def fill(step: int) -> None:
@@ -193,9 +197,9 @@ class EpisodeRunner:
             if key := env.cache_key(step):
                 await self._graders.packages.fill(key, partial(fill, step))
 
-    async def _grade_untouched(self, task: Task, step: int, *, fill_cache: bool = False) -> None:
+    async def _grade_untouched(self, task: Task, step: int, *, fill_cache: bool = False) -> float:
         async with Env(task, self._provider, self._limits, self._graders) as control:
             await control.reset()
             for index in range(1, step + 1):
                 await control.begin(index, prepare=False)
-            await control.grade(fill_cache=fill_cache)
+            return (await control.grade(fill_cache=fill_cache)).reward

@@ -30,9 +30,12 @@ class _Caller:
 
     def __init__(self) -> None:
         self.actions, self.observations = asyncio.Queue[str](), asyncio.Queue[Turn]()
+        self.step = 0
 
     async def run(self, env: Env, chat: Chat) -> None:
-        turn = Turn(None, env.instruction, None)
+        # If the last step ran out of turns, the caller has not seen its last output yet.
+        unseen = env.turns[-1].observation if env.turns else ""
+        turn, self.step = Turn(None, unseen + env.instruction, None), env.step_number
         while env.turns_left:
             self.observations.put_nowait(turn)
             with env.clock.paused("sampling"):
@@ -50,7 +53,7 @@ class _Driver:
     def __init__(self, config: Config, quota: Quota | None) -> None:
         self._rollouts = Rollouts(config, quota)
         self._playing: asyncio.Task[list[Episode]] | None = None
-        self._caller, self._prepared = _Caller(), False
+        self.caller, self._prepared = _Caller(), False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandgym-env", daemon=True)
         self._thread.start()
@@ -63,16 +66,16 @@ class _Driver:
         await self._rollouts.check([task])
         if not self._prepared:
             await self._rollouts.prepare([task], 1)
-        self._caller, self._prepared = _Caller(), True
-        job = Job(task=task, group="gym", agent=self._caller)
+        self.caller, self._prepared = _Caller(), True
+        job = Job(task=task, group="gym", agent=self.caller)
         self._playing = asyncio.create_task(self._rollouts.play([job], lambda _: None))
         return await self.next(None)
 
     async def next(self, action: str | None) -> Turn | Episode:
         assert self._playing
         if action is not None:
-            self._caller.actions.put_nowait(action)
-        observing = asyncio.create_task(self._caller.observations.get())
+            self.caller.actions.put_nowait(action)
+        observing = asyncio.create_task(self.caller.observations.get())
         await asyncio.wait([observing, self._playing], return_when=asyncio.FIRST_COMPLETED)
         observing.cancel()
         return self._playing.result()[0] if self._playing.done() else observing.result()
@@ -143,7 +146,7 @@ class TaskEnv(gymnasium.Env[str, str]):
         if isinstance(result, Turn):
             self._task = task
             self._show(f"$ {action}\n{result.observation}")
-            return result.observation, 0.0, False, False, _info(task, result)
+            return result.observation, 0.0, False, False, _info(task, result) | {"step": self._driver.caller.step}
         if result.reward is None:
             raise EpisodeAborted(f"{task.id}: {result.reason}")
         last = result.turns[-1] if result.turns else Turn(None, "", None)

@@ -203,7 +203,7 @@ async def _try_all(
 def _entry(mutation: Mutation, source: str, report: Report, header: sets.Header) -> sets.Entry | None:
     """None if no test notices the bug, or if it hangs or kills the suite."""
     broken = [name for name in header.required if name not in report.passed]
-    if not broken or not report.passed or not report.failures.keys() >= set(broken):
+    if not broken or not report.finished or not report.failures.keys() >= set(broken):
         return None
     lines = []
     for name in broken[:FAILURES_SHOWN]:
