@@ -110,7 +110,7 @@ def judge(tests: str, names: list[str], table: dict[str, Any]) -> dict[str, Any]
     code = compile(ast.fix_missing_locations(GoOn().visit(ast.parse(tests))), "tests", "exec")
     random.seed(0)  # each round must ask the same
     scope = {"__name__": "__main__", "__missing__": missing, **{name: stand_in(name) for name in names}}
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment,misc]  # it would look in this file
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment]  # it would look in this file
     try:
         exec(code, scope)
         passed = run_test_cases({name: value for name, value in scope.items() if name not in names})
