@@ -69,6 +69,7 @@ def plan(config: VllmConfig, needs: Needs) -> list[Launch]:
         raise ConfigError("engine: sync=nccl and gpu_memory need GPUs, and this run is on the CPU")
     replicas = config.replicas or 1
     argv += ["--enforce-eager", "--kv-cache-memory-bytes", str(CPU_CACHE_BYTES)]
+    argv += ["--no-enable-chunked-prefill"]  # on a CPU, a seeded request that is cut into chunks kills the server
     # No compiling, one process, and the cores shared out and left free for the learner.
     env |= {"VLLM_TARGET_DEVICE": "cpu", "TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // replicas))}
