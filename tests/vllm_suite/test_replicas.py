@@ -1,5 +1,6 @@
 """Servers that sandgym starts, and ones that were started wrongly."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -74,6 +75,8 @@ async def test_an_episode_sticks_to_a_replica_and_a_dead_one_aborts_its_own_only
             return False
 
     async with serve(config, str(wide_tiny)) as served:
+        long = [Request(prompt=(n,) * 900, max_tokens=1, stop=frozenset(), temperature=1, seed=n) for n in range(20)]
+        await asyncio.gather(*map(served.sampler.generate, long))  # more than one pass holds
         homes.clear()
         assert all([await ask(episode, turn) for episode in range(24) for turn in range(2)])
         assert {len(urls) for urls in homes.values()} == {1} and len(set.union(*homes.values())) == 2

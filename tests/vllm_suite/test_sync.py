@@ -63,6 +63,7 @@ async def serving(url, sync=None, **settings):
     engine = {"name": "vllm", "urls": url, "sync": sync}
     settings = {"engine": engine, "dtype": "float32", "limits.context": 1024, **settings}
     async with serve(load_config("demo", settings), SMOL, training=True) as served:
+        served.sampler.replicas[0]._takes_seeds = True  # so that these tests repeat; the server has the flag for it
         yield served
 
 

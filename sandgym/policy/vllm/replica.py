@@ -34,13 +34,14 @@ class Replica(Server):
         self.adapter: str | None = None
         self.version: int | None = None
         self._labels: set[str] = set()  # of its last reply
+        self._takes_seeds = True
         self._key_name = config.api_key_env
 
     async def generate(self, request: Request, **sampling: float) -> Completion:
         options: dict[str, Any] = {
             **UNBENT,
             "temperature": request.temperature,
-            "seed": request.seed,
+            "seed": request.seed if self._takes_seeds else None,
             "logprobs": 0,
             **sampling,
         }
@@ -67,6 +68,8 @@ class Replica(Server):
 
     async def check(self, needs: Needs, template: Template) -> None:
         """Raises a ConfigError that says how to start it."""
+        # Someone else's server may be on a CPU too, where a seed can kill it unless it has the flag that ours get.
+        self._takes_seeds = bool(self.process) or needs.device.type != "cpu"
         try:
             await self._check_version()
             await self._check_model(needs)
