@@ -1,6 +1,7 @@
 """From a config to a policy that answers. Importing this loads torch."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Served:
 
 @asynccontextmanager
 async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIterator[Served]:
+    gc.collect()  # an earlier run's model may still be held by a cycle
     engine, lora = config.engine, config.learner.lora
     device = models.pick_device(config.device)
     dtype = models.pick_dtype(config.dtype, device)
