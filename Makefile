@@ -37,7 +37,8 @@ test-vllm: setup vllm model
 # verl pins an older transformers, so this also tries the trainer and the engine on that.
 test-verl: setup model
 	test -x $(LAB)/verl/bin/pip || $(BIN)/python -m venv $(LAB)/verl
-	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt '.[contract]' verl hypothesis pytest-timeout
+	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt '.[contract]' verl hypothesis pytest-timeout \
+		cachetools fastapi uvicorn TransferQueue
 	scripts/offline.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
 
 test-install: setup
