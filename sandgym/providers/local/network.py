@@ -21,17 +21,10 @@ def why_no_public_network() -> str | None:
 @asynccontextmanager
 async def public_network(holder: Holder) -> AsyncIterator[None]:
     # It exits when its stdin closes, so it too dies with us.
-    argv = [
-        "slirp4netns",
-        "--configure",
-        "--mtu=65520",
-        "--disable-host-loopback",
-        "--enable-sandbox",
-        "--enable-seccomp",
-    ]
+    argv = ["slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
     argv += ["--exit-fd=0", "--ready-fd=8", "--netns-type=path"]
-    if not holder.host.is_root:
-        argv.append(f"--userns-path=/proc/{holder.pid}/ns/user")
+    # Its own sandbox fails to start for an ordinary user.
+    argv.append("--enable-sandbox" if holder.host.is_root else f"--userns-path=/proc/{holder.pid}/ns/user")
     shell = ["/bin/sh", "-c", 'exec "$0" "$@" 8>&1 >/dev/null']
     async with spawn([*shell, *argv, f"/proc/{holder.pid}/ns/net", "tap0"], env=bare_environment()) as process:
         assert process.stdout and process.stderr
