@@ -4,4 +4,5 @@ PROVIDERS = {
     "local": "sandgym.providers.local.provider:LocalProvider",
     "docker": "sandgym.providers.docker.provider:DockerProvider",
     "boat": "sandgym.providers.boat.provider:BoatProvider",
+    "harbor": "sandgym.providers.harbor.provider:HarborProvider",
 }

@@ -1,0 +1,1 @@
+"""Any Harbor environment as a provider."""

@@ -1,0 +1,104 @@
+# What the `harbor` provider runs in a sandbox. Harbor has no lasting shell, so each call sends these functions anew.
+# They need bash 4, coreutils and tar. An answer is lines of "$marker NAME VALUE", and bytes travel as base64.
+
+say() { echo "$marker $*"; }
+
+pids() { local all=(/proc/[0-9]*); echo "${all[@]#/proc/}"; }
+
+parent() {
+    local stat=
+    read -r -d '' stat <"/proc/$1/stat"
+    stat=${stat##*) ? }
+    up=${stat%% *}
+}
+
+# Kill each process that is not among $@, and is an orphan or was started by us or by the daemon that started us.
+kill_new() {
+    local known=" 0 $* " roots=" 0 1 $BASHPID " up=$$ path doomed=()
+    while parent $up; ((up > 1)); do
+        if [[ $known == *" $up "* ]]; then roots+="$up "; else known+="$up "; fi
+    done
+    known+="$$$roots"
+    kill -STOP -1 # so that nothing escapes by forking
+    for path in /proc/[0-9]*; do
+        up=${path#/proc/}
+        [[ $known == *" $up "* ]] && continue
+        while [[ $up && $known != *" $up "* ]]; do parent $up; done
+        [[ $up && $roots == *" $up "* ]] && doomed+=("${path#/proc/}")
+    done
+    kill -KILL "${doomed[@]}"
+    kill -CONT -1
+}
+
+# $1 names the host's process namespace, where kill_new must never run. $2 is the working directory, if the task has one.
+boot() {
+    if [[ $1 == "$(</proc/sys/kernel/random/boot_id)$(readlink /proc/self/ns/pid)" ]]; then
+        echo "this environment shares the host's processes, and so is no sandbox"
+        return 1
+    fi
+    mkdir -p -m 777 /logs/{agent,artifacts,verifier} && mkdir -p -- "${2:-.}" && cd -- "${2:-.}" || return
+    say folder "$(printf %s "$PWD" | base64 -w0)"
+}
+
+change_side() {
+    kill_new "$@"
+    rm -rf /tests /logs/verifier && mkdir -p -m 777 /logs/verifier
+}
+
+# $1 prints a tar archive.
+put() { [[ -d $2 ]] || mkdir -p -- "$2" && eval "$1" | tar -xpf - -C "$2"; }
+
+get() {
+    [[ -f $1 ]] || return 44
+    local data
+    data=$(set -o pipefail; head -c "$2" -- "$1" | base64 -w0) && say data "$data"
+}
+
+# A command's shell takes up the variables, functions and folder that the last one saved.
+shell='
+__state=$1 __start=$2 __command=$(cat) __own=" $(compgen -v | tr "\n" " ") FUNCNAME "
+set --
+exec </dev/null
+__save() {
+    builtin set +eux
+    builtin declare -px
+    for __name in $(builtin compgen -v); do
+        [[ $__name == @(__|BASH_)* || $__own == *" $__name "* ]] || builtin declare -p "$__name"
+    done
+    builtin declare -f
+    builtin umask -p
+    builtin printf "cd -- %q\n" "$PWD"
+}
+{ if [[ -s $__state ]]; then unset $(compgen -e); . "$__state"; else eval "$__start"; fi; } 2>/dev/null
+trap "{ __save >|\"\$__state\"; } 2>/dev/null" EXIT
+builtin eval -- "$__command"'
+
+# A background job may hold the output open for ever. On SIGUSR1, the rest of it is thrown away.
+relay() {
+    trap 'kill $!' USR1
+    cat <&0 &
+    wait
+    exec cat >/dev/null
+}
+
+supervise() {
+    local before=$(pids) relay status
+    exec 3> >(relay 5>&-)
+    relay=$!
+    exec 4< <(set -m; eval "$1" | "$BASH" -O extglob -c "$shell" bash "$2" "$3" >&3 2>&3 3>&- 5>&-; echo $?) 3>&-
+    read -r ${4:+-t "$4"} status <&4 || (($? < 128)) || { kill_new $before $relay; status=124; say late 1 >&5; }
+    for _ in {1..30}; do kill -0 $relay && sleep 0.01 || break; done
+    kill -USR1 $relay
+    say exit "${status:-137}" >&5
+}
+
+# $1 prints the command. Then come the state's file, what a first shell runs, any timeout, and the bytes to keep.
+run() {
+    exec 5>&1
+    {
+        head=$(head -c "$5" | base64 -w0)
+        tail=$(LC_ALL=C dd bs=64k 2>&5 | tail -c "$5" | base64 -w0)
+    } < <(supervise "$@")
+    say head "$head"
+    say tail "$tail"
+}
