@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup bubblewrap demo vllm model test test-docker test-vllm test-verl test-install lint bench
+.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-docker test-vllm test-verl test-harbor test-install lint bench
 
 setup: bubblewrap .venv/installed
 
@@ -21,6 +21,12 @@ demo: setup
 vllm: .venv/installed
 	$(BIN)/python scripts/build_vllm_cpu.py $(LAB)/vllm
 
+# Their pins conflict, so each has an environment of its own.
+cuda-vllm cuda-verl: cuda-%: bubblewrap
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --requirement scripts/cuda-$*.txt
+	[ $* != verl ] || .venv-verl/bin/pip install --no-build-isolation flash-attn==2.8.3
+
 # Fetched ahead, for the suites that run with no network.
 model: .venv/installed
 	$(BIN)/python -c 'import transformers; transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")'
@@ -37,9 +43,13 @@ test-vllm: setup vllm model
 # verl pins an older transformers, so this also tries the trainer and the engine on that.
 test-verl: setup model
 	test -x $(LAB)/verl/bin/pip || $(BIN)/python -m venv $(LAB)/verl
-	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt '.[contract]' verl hypothesis pytest-timeout \
-		cachetools fastapi uvicorn TransferQueue
-	scripts/offline.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
+	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt --editable '.[contract,verl]' \
+		boat-sdk hypothesis pytest-timeout
+	scripts/docker-lab.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
+
+test-harbor: setup
+	scripts/harbor-venv.sh $(LAB)/harbor
+	scripts/docker-lab.sh $(LAB)/harbor/bin/python -m pytest -m harbor tests/harbor_suite
 
 test-install: setup
 	$(BIN)/pytest -m install

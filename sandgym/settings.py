@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from sandgym.errors import ConfigError
 
@@ -67,6 +75,21 @@ def one_or_more(value: Any) -> Any:
     return (
         [str(item) if isinstance(item, Path) else item for item in items] if isinstance(items, list | tuple) else items
     )
+
+
+def by_name(*kinds: type[Settings]) -> BeforeValidator:
+    """For a section whose `name` says which of `kinds` it is. The first is the default."""
+    named = {kind.model_fields["name"].default: kind for kind in kinds}
+
+    def choose(data: Any) -> Any:
+        if isinstance(data, Settings):
+            return data
+        section = data if isinstance(data, Mapping) else {"name": data}
+        if (name := str(section.get("name", next(iter(named))))) not in named:
+            raise ValueError(f"none is named '{name}'; choose from {', '.join(named)}")
+        return named[name].model_validate(section)
+
+    return BeforeValidator(choose)
 
 
 class UnknownKey(ValueError):

@@ -8,7 +8,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/sandgym-lab
 
 if [ "$(id -u)" != 0 ]; then
     echo "The Docker suite needs root, for a private engine and network. Running it with sudo."
-    exec sudo env "PATH=$PATH" "$0" "$@"
+    exec sudo env "PATH=$PATH" "HF_HOME=${HF_HOME:-$(dirname "$cache")/huggingface}" "$0" "$@"
 fi
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -22,7 +22,6 @@ prepare() {
     [[ " ${missing[*]} " != *" docker.io "* ]] || apt-cache show docker-cli &>/dev/null || missing=("${missing[@]/docker-cli/}")
     ((${#missing[@]} == 0)) || "$here/system-install.sh" "${missing[@]}"
 
-    mkdir -p "$cache"
     if [ ! -f "$cache/base.tar" ]; then
         echo "Making the base image, once."
         mmdebstrap --quiet --variant=apt --include=bash,python3,procps bookworm "$cache/partial.tar"
@@ -39,7 +38,8 @@ prepare() {
 }
 
 if [ -z "${SANDGYM_LAB:-}" ]; then
-    prepare
+    mkdir -p "$cache"
+    (flock 9; prepare 9>&-) 9>"$cache/lock" # suites may start side by side
     lab=$(mktemp -d /var/tmp/sandgym-lab.XXXXXX)
     trap 'rm -rf --one-file-system "$lab"' EXIT
     chmod 755 "$lab"
@@ -48,6 +48,8 @@ if [ -z "${SANDGYM_LAB:-}" ]; then
 fi
 
 lab=$SANDGYM_LAB
+export HF_HOME=${HF_HOME:-$(dirname "$cache")/huggingface} HF_HUB_OFFLINE=1
+export DO_NOT_TRACK=1 RAY_USAGE_STATS_ENABLED=0 HARBOR_TELEMETRY=0 LITELLM_LOCAL_MODEL_COST_MAP=True
 export DOCKER_HOST=unix://$lab/docker.sock DOCKER_CONFIG=$lab/config XDG_CACHE_HOME=$lab/cache
 export CONTAINERS_STORAGE_CONF=$lab/storage.conf
 export SANDGYM_LAB_REGISTRY=127.0.0.1:5000 SANDGYM_LAB_OUTSIDE=198.51.100.1

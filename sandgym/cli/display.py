@@ -1,6 +1,7 @@
 """Live progress on stderr, and results on stdout."""
 
 import json
+import shlex
 import sys
 import time
 from collections import defaultdict
@@ -57,6 +58,9 @@ class Display(Watcher):
     def phase(self, name: str, episodes: int = 0) -> None:
         self._bar.remove_task(self._phase)
         self._phase = self._bar.add_task(name, total=episodes or None)
+
+    def command(self, argv: Sequence[str]) -> None:
+        self.result(f"{shlex.join(argv[:3])} \\\n  " + " \\\n  ".join(map(shlex.quote, argv[3:])))
 
     def episode(self, episode: Episode) -> None:
         self._bar.advance(self._phase)

@@ -3,7 +3,15 @@
 from pathlib import Path
 
 
-def train(config: str, /, *overrides: str, out: Path | None = None, resume: bool = False, json: bool = False) -> int:
+def train(
+    config: str,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    json: bool = False,
+) -> int:
     """Train a model on tasks.
 
     Parameters
@@ -16,6 +24,8 @@ def train(config: str, /, *overrides: str, out: Path | None = None, resume: bool
         The run folder. By default a new one under ./runs.
     resume
         Continue the run in --out from its newest checkpoint.
+    dry_run
+        With trainer=verl: write the run folder and print verl's command, and do not start it.
     json
         Print each step's metrics on stdout, as a line of JSON.
     """
@@ -27,6 +37,8 @@ def train(config: str, /, *overrides: str, out: Path | None = None, resume: bool
     from sandgym.settings import parse_overrides
 
     settings = load_config(config, parse_overrides(overrides))
-    with Display(json_metrics=json, show_steps=True) as display:
-        display.training_summary(asyncio.run(train_policy(settings, out, display, resume=resume)), settings.sft_steps)
+    with Display(json_metrics=json or dry_run, show_steps=True) as display:  # either keeps stdout to itself
+        folder = asyncio.run(train_policy(settings, out, display, resume=resume, dry_run=dry_run))
+        if not dry_run:
+            display.training_summary(folder, settings.sft_steps)
     return 0

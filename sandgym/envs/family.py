@@ -33,9 +33,12 @@ class Family:
     make: Callable[[Draw], Task]
     source: Path | None = None
 
-    def task(self, split: Split, index: int, seed: int = 0) -> Task:
+    def name_of(self, split: Split, index: int, seed: int) -> str:
         # Held-out tasks ignore the seed, so that runs can be compared.
-        name = f"{self.name}/eval-{index}" if split == "eval" else f"{self.name}/train-{seed}-{index}"
+        return f"{self.name}/eval-{index}" if split == "eval" else f"{self.name}/train-{seed}-{index}"
+
+    def task(self, split: Split, index: int, seed: int = 0) -> Task:
+        name = self.name_of(split, index, seed)
         draw = Draw(random.Random(name), split, index)
         for _ in range(TRIES):
             try:

@@ -21,12 +21,12 @@ class Part:
     weight: float = 1
     count: int | None = None
 
-    def draw(self, number: int, seed: int) -> Task:
+    def name_of_draw(self, number: int, seed: int) -> str:
         index, source = divmod(number % (self.count or number + 1), len(self.families) + bool(self.fixed))
         if source < len(self.families):
-            return self.families[source].task("train", index, seed)
+            return self.families[source].name_of("train", index, seed)
         epoch, place = divmod(number // (len(self.families) + 1), len(self.fixed))
-        return self.fixed[_shuffled(len(self.fixed), f"{seed}-{epoch}")[place]]
+        return self.fixed[_shuffled(len(self.fixed), f"{seed}-{epoch}")[place]].id
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,15 @@ class TaskSet:
         return [*fixed, *(family.task(split, index, seed) for family in self.families for index in range(per_family))]
 
     def draw(self, number: int, seed: int) -> Task:
+        task = self.find_for_training(self.name_of_draw(number, seed))
+        assert task
+        return task
+
+    def name_of_draw(self, number: int, seed: int) -> str:
         """Training tasks without end. Parts keep to their weights over any stretch of draws, and not by luck."""
         lap, place = divmod(number, len(self._lap))
         part, index, per_lap = self._lap[place]
-        return part.draw(lap * per_lap + index, seed)
+        return part.name_of_draw(lap * per_lap + index, seed)
 
     def digest(self, seed: int) -> str:
         """Changes when the draws would."""

@@ -12,6 +12,7 @@ from sandgym.envs.grading import GradingConfig
 from sandgym.envs.mix import TaskSet
 from sandgym.envs.sources import Sources, load_tasks
 from sandgym.errors import ConfigError
+from sandgym.loops.verl.config import EmbeddedTrainer, TrainerConfig
 from sandgym.plugins import Choice
 from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig
 from sandgym.providers.images.config import ImageConfig
@@ -92,6 +93,7 @@ class Config(Recipe):
     """Tasks taken from each family."""
 
     # For `train`, with those of the recipe.
+    trainer: TrainerConfig = EmbeddedTrainer()
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 8
     group_size: PositiveInt = 8

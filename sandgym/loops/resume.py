@@ -25,7 +25,7 @@ MAY_CHANGE = (
     "concurrency", "retries", "max_aborts", "provider", "images", "device", "dtype", "engine", "per_task", "split",
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
-    "sft_lr", "ppo.value_lr",
+    "sft_lr", "ppo.value_lr", "trainer",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
     "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same
@@ -71,7 +71,7 @@ def find_start(config: Config, resumed: RunFolder | None, tasks: str) -> Start |
     return start
 
 
-def check_changes(folder: RunFolder, config: Config) -> None:
+def check_changes(folder: RunFolder, config: Config, also_fixed: Collection[str] = ()) -> None:
     old, new = (
         flattened(without_secrets(settings.model_dump(mode="json")))
         for settings in (load_config(folder.path / "config.yaml", {}), config)
@@ -81,7 +81,8 @@ def check_changes(folder: RunFolder, config: Config) -> None:
         for key in old | new
         if old.get(key) != new.get(key)
     }
-    if fixed := [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in MAY_CHANGE))]:
+    free = tuple(f"{key}." for key in MAY_CHANGE if key not in also_fixed)
+    if fixed := [text for key, text in changes.items() if key == "trainer.name" or not f"{key}.".startswith(free)]:
         raise ConfigError(
             f"--resume cannot change {', '.join(fixed)}. Give {folder.path / 'config.yaml'} as the config, "
             "or start a new run with restore.path set to a checkpoint of this one"
@@ -90,8 +91,8 @@ def check_changes(folder: RunFolder, config: Config) -> None:
         log.info("resuming with changed settings: %s", ", ".join(changes.values()))
 
 
-def rewind(folder: RunFolder, config: Config, progress: Progress) -> bool:
-    """Set aside all that came after `progress`, and say whether its own step's line stands. Safe to cut off."""
+def store_config(folder: RunFolder, config: Config, step: int) -> None:
+    """That of a run which goes on from `step`. Its old config is kept, and its old end is no longer final."""
     stored = folder.path / "config.yaml"
     if load_config(stored, {}) != config:
         (folder.path / "undone").mkdir(exist_ok=True)
@@ -99,10 +100,13 @@ def rewind(folder: RunFolder, config: Config, progress: Progress) -> bool:
         shutil.copy(stored, next(name for name in names if not name.exists()))
     folder.furnish(config.model_dump(mode="json"), "train")
     checkpoints.prune(folder.path / "checkpoints", keep=None)
-    step, final = progress.step, folder.checkpoint()
-    if final.exists() and step < config.steps:
+    if (final := folder.checkpoint()).exists() and step < config.steps:
         final.rename(final.with_name(f"step-{step:06}"))
 
+
+def rewind(folder: RunFolder, config: Config, progress: Progress) -> bool:
+    """Set aside all that came after `progress`, and say whether its own step's line stands. Safe to cut off."""
+    store_config(folder, config, step := progress.step)
     line = next((line for line in folder.metrics() if line["step"] == step), {})
     evaluated = "eval_success" in line
     stands = evaluated or (bool(line) and not config.evaluates(step))

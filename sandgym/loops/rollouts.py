@@ -12,7 +12,7 @@ from sandgym.envs.grading import Graders
 from sandgym.envs.mix import TaskSet
 from sandgym.envs.sources import report
 from sandgym.envs.task import Task
-from sandgym.errors import ConfigError, RunError
+from sandgym.errors import ConfigError, ProviderError, RunError
 from sandgym.loops.config import Config
 from sandgym.loops.episode import EpisodeRunner, Job
 from sandgym.policy.chat import Speaker
@@ -26,12 +26,14 @@ log = logging.getLogger(__name__)
 
 
 class Rollouts:
-    def __init__(self, config: Config, quota: Quota | None = None) -> None:
+    def __init__(self, config: Config, quota: Quota | None = None, shares: int = 1) -> None:
+        """`shares` is how many processes play the run's episodes, each within an equal share of its limits."""
+        config = config.model_copy(update={"concurrency": max(1, config.concurrency // shares)})
         self.agent: Agent = config.agent.build("agent", AGENTS)
         if not callable(getattr(self.agent, "run", None)):
             raise ConfigError(f"agent: '{config.agent.name}' has no method 'run'")
         self._config = config
-        self._provider = Router(config.provider, config.images)
+        self._provider = Router(config.provider, config.images, shares)
         self._quota = quota or Quota(config.concurrency)
         self._graders = Graders(config.grading)
         self._runner = EpisodeRunner(
@@ -62,7 +64,32 @@ class Rollouts:
         await self.check(tasks, needs_agent=needs_agent)
         width = int(min(self._config.concurrency, self._quota.cap, episodes))
         twice = any(step.verifier for task in tasks for step in task.steps)  # both sandboxes may be open at once
+        await self.sweep()
         await self._provider.plan([spec for task in tasks for spec in task.specs], width * (1 + twice))
+
+    async def for_training(self) -> tuple[TaskSet, list[Task]]:
+        """The tasks to train on and those to evaluate on, checked and prepared for."""
+        config = self._config
+        tasks = await self.usable(await asyncio.to_thread(config.task_set))
+        others = await self.usable(config.task_set(config.eval.tasks)) if config.eval.tasks else tasks
+        held_out = others.listed("eval", config.eval.count)
+        first = tasks.listed("train", config.groups_per_step, config.seed)
+        if not (held_out and first):
+            raise ConfigError(f"held_out: it leaves no task to {'train' if held_out else 'evaluate'} on")
+        if tasks.fixed and not (config.eval.tasks or config.held_out):
+            log.warning(
+                "neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on"
+            )
+        widest = config.groups_per_step * config.group_size * (config.max_staleness + 1)
+        await self.prepare([*first, *held_out], max(widest, len(held_out)))
+        return tasks, held_out
+
+    async def sweep(self) -> None:
+        try:
+            if removed := await self._provider.sweep():
+                log.info("swept up %d things that dead processes left", len(removed))
+        except ProviderError as error:
+            log.warning("could not sweep up after dead processes: %s", error)
 
     async def check(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> None:
         if refused := await self.refusals(tasks, needs_agent=needs_agent):

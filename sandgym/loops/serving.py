@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.policy import models
 from sandgym.policy.chat import Policy
@@ -20,7 +19,6 @@ from sandgym.policy.vllm.engine import connect
 from sandgym.policy.vllm.launch import SHARED_GPU, Needs
 from sandgym.trainer.memory import check_memory
 
-DEFAULT_CONTEXT = 8192
 # Rounding gives about 2e-6 and 0.05, and a stale cache or a wrong temperature 0.3 or more.
 GAP_LIMITS = {torch.float32: 0.002, torch.bfloat16: 0.2}
 
@@ -48,10 +46,7 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
     dtype = models.pick_dtype(config.dtype, device)
     shape, tokenizer = await asyncio.to_thread(lambda: (models.load_shape(name), models.load_tokenizer(name)))
     template = await asyncio.to_thread(models.make_template, name, tokenizer, shape, config.template_options)
-    longest = models.context_length(shape)
-    context = config.limits.context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
-    if longest and context > longest:
-        raise ConfigError(f"limits.context: {context} is more than the {longest} tokens that {name} takes")
+    context = models.usable_context(name, shape, config.limits.context)
     if training:
         here, share = not (isinstance(engine, VllmConfig) and (engine.urls or engine.gpus)), 1.0
         if isinstance(engine, VllmConfig) and device.type == "cuda" and (here or (device.index or 0) in engine.gpus):

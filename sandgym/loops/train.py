@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandgym.agents.base import uses_model
-from sandgym.envs.mix import TaskSet
-from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.demonstrations import Demonstrations
 from sandgym.loops.resume import Start, check_changes, find_start, rewind
 from sandgym.loops.rollouts import Rollouts
+from sandgym.loops.verl.config import VerlTrainer
+from sandgym.loops.verl.launch import train_on_verl
 from sandgym.loops.watcher import Recorder, Watcher
 from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
@@ -30,22 +30,33 @@ log = logging.getLogger(__name__)
 
 
 async def train_policy(
-    config: Config, out: Path | None, watcher: Watcher, quota: Quota | None = None, *, resume: bool = False
+    config: Config,
+    out: Path | None,
+    watcher: Watcher,
+    quota: Quota | None = None,
+    *,
+    resume: bool = False,
+    dry_run: bool = False,
 ) -> RunFolder:
+    verl = config.trainer if isinstance(config.trainer, VerlTrainer) else None
+    if dry_run and not verl:
+        raise ConfigError("--dry-run prints verl's command, so it needs trainer=verl")
+    if quota and verl:
+        raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
     async with AsyncExitStack() as stack:
-        rollouts = await stack.enter_async_context(Rollouts(config, quota))
+        rollouts = await stack.enter_async_context(Rollouts(config, quota, verl.worker_count if verl else 1))
         model = _check_trainable(config, rollouts)
         if folder := _folder_to_resume(out, resume):
             stack.enter_context(folder.held())
+        if verl:
+            return await train_on_verl(config, verl, rollouts, out, folder, watcher, dry_run)
+        if folder:
             check_changes(folder, config)
 
-        tasks, held_out = await _splits(config, rollouts)
+        tasks, held_out = await rollouts.for_training()
         shown = Demonstrations(config, rollouts.agent, tasks) if config.stages[0].is_shown else None
         digest = tasks.digest(config.seed) + (shown.tasks.digest(config.seed) if shown else "")
         start = await asyncio.to_thread(find_start, config, folder, digest)
-        widest = config.groups_per_step * config.group_size * (config.max_staleness + 1)
-        first = tasks.listed("train", config.groups_per_step, config.seed)
-        await rollouts.prepare([*first, *held_out], max(widest, len(held_out)))
 
         watcher.phase(f"loading {model}")
         # Late, so that a bad config is refused before torch loads.
@@ -71,17 +82,6 @@ async def train_policy(
         training = Training(config, rollouts, served, learner, recorder, tasks, held_out, shown, probe_gap)
         await training.run(progress, has_line)
     return folder
-
-
-async def _splits(config: Config, rollouts: Rollouts) -> tuple[TaskSet, list[Task]]:
-    tasks = await rollouts.usable(config.task_set())
-    others = await rollouts.usable(config.task_set(config.eval.tasks)) if config.eval.tasks else tasks
-    held_out = others.listed("eval", config.eval.count)
-    if not (held_out and tasks.listed("train", 1)):
-        raise ConfigError(f"held_out: it leaves no task to {'train' if held_out else 'evaluate'} on")
-    if tasks.fixed and not (config.eval.tasks or config.held_out):
-        log.warning("neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on")
-    return tasks, held_out
 
 
 def _check_trainable(config: Config, rollouts: Rollouts) -> str:

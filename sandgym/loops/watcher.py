@@ -1,6 +1,6 @@
 """How a run tells whoever started it what is going on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sandgym.records import Episode
@@ -13,6 +13,9 @@ class Watcher:
     def started(self, folder: RunFolder) -> None: ...
 
     def phase(self, name: str, episodes: int = 0) -> None: ...
+
+    def command(self, argv: Sequence[str]) -> None:
+        """What a dry run would have started."""
 
     def episode(self, episode: Episode) -> None: ...
 

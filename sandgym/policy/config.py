@@ -1,7 +1,6 @@
 """The policy's settings. Apart from it, so that reading a config does not load torch."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -15,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from sandgym.settings import Settings, one_or_more
+from sandgym.settings import Settings, by_name, one_or_more
 
 
 class Sampling(Settings):
@@ -97,14 +96,4 @@ class OpenAIConfig(ServerConfig):
     api_key_env: str = "OPENAI_API_KEY"
 
 
-def _engine_by_name(data: Any) -> Any:
-    kinds: dict[str, type[Settings]] = {"embedded": EmbeddedConfig, "vllm": VllmConfig, "openai": OpenAIConfig}
-    if isinstance(data, Settings):
-        return data
-    section = data if isinstance(data, Mapping) else {"name": data}
-    if (name := str(section.get("name", "embedded"))) not in kinds:
-        raise ValueError(f"none is named '{name}'; choose from {', '.join(kinds)}")
-    return kinds[name].model_validate(section)
-
-
-EngineConfig = Annotated[EmbeddedConfig | VllmConfig | OpenAIConfig, BeforeValidator(_engine_by_name)]
+EngineConfig = Annotated[EmbeddedConfig | VllmConfig | OpenAIConfig, by_name(EmbeddedConfig, VllmConfig, OpenAIConfig)]

@@ -23,6 +23,8 @@ from transformers.masking_utils import sdpa_mask
 from sandgym.errors import ConfigError
 from sandgym.policy.template import Template
 
+DEFAULT_CONTEXT = 8192
+
 Model = Any  # transformers' causal language models share no typed interface
 
 
@@ -93,6 +95,14 @@ def make_template(name: str, tokenizer: Any, shape: Any, options: Mapping[str, A
     except ConfigError:  # the file is optional
         stop = GenerationConfig.from_model_config(shape).eos_token_id
     return Template(tokenizer, options, [stop] if isinstance(stop, int) else stop or ())
+
+
+def usable_context(name: str, shape: Any, wanted: int | None) -> int:
+    longest = context_length(shape)
+    context = wanted or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
+    if longest and context > longest:
+        raise ConfigError(f"limits.context: {context} is more than the {longest} tokens that {name} takes")
+    return context
 
 
 def context_length(shape: Any) -> int | None:

@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 
 OWNER_KEY = "sandgym-owner"
+KNOWN_DEAD: set[str] = set()
+"""Owners, perhaps on other machines, whose job this process has ended."""
 
 
 def own_label() -> str:
@@ -17,9 +19,17 @@ def own_label() -> str:
 
 def is_dead(label: str) -> bool:
     """False where this process cannot know, as for an owner on another machine."""
+    return label in KNOWN_DEAD or (_pid_here(label) is not None and not lives_here(label))
+
+
+def lives_here(label: str) -> bool:
+    return (pid := _pid_here(label)) is not None and _label(pid) == label
+
+
+def _pid_here(label: str) -> int | None:
     place, _, rest = label.partition(".")
     pid = rest.partition(".")[0]
-    return place == _place() and pid.isdigit() and _label(int(pid)) != label
+    return int(pid) if place == _place() and pid.isdigit() else None
 
 
 def _label(pid: int) -> str:

@@ -1,7 +1,8 @@
-"""Programs that providers run on the host."""
+"""Programs that we run on the host."""
 
 import asyncio
 import os
+import re
 import signal
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
@@ -12,6 +13,10 @@ from typing import TypeVar
 from sandgym.errors import ProviderError
 
 T = TypeVar("T")
+
+# Runs a command with its output in file $0. When it exits or our end of stdin closes, the whole group is killed.
+LEASH = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & "$@" >"$0" 2>&1 </dev/null; kill -KILL 0'
+HARMLESS = re.compile(r"\b(WARNING|INFO)\b")
 
 
 async def to_the_end(work: Awaitable[T]) -> T:
@@ -68,3 +73,14 @@ async def run(
             " | ".join([line.strip() for line in lines if line.strip()][-4:])[-600:] or f"{argv[0]} failed"
         )
     return out.decode(errors="replace")
+
+
+def complaints(log: Path) -> str:
+    """The log's errors, since the first cause lies far above its last lines."""
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    errors = [
+        found[0]
+        for line in lines
+        if not HARMLESS.search(line) and (found := re.search(r"\b\w*(Error|Exception|error): .*", line))
+    ]
+    return "\n".join(line[:400] for line in list(dict.fromkeys(errors))[:6] or lines[-6:])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from sandgym import plugins
-from sandgym.errors import ConfigError, ProviderError
+from sandgym.errors import ConfigError
 from sandgym.plugins import Choice
 from sandgym.providers import PROVIDERS
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec
@@ -16,8 +16,8 @@ from sandgym.providers.images.config import ImageConfig
 log = logging.getLogger(__name__)
 
 
-def build_provider(choice: Choice, images: ImageConfig) -> Provider:
-    provider = choice.build("provider", PROVIDERS, images=images)
+def build_provider(choice: Choice, images: ImageConfig, shares: int = 1) -> Provider:
+    provider = choice.build("provider", PROVIDERS, images=images, shares=shares)
     if not isinstance(provider, Provider):
         raise ConfigError(f"provider: '{choice.name}' is not a subclass of sandgym.Provider")
     return provider
@@ -26,9 +26,10 @@ def build_provider(choice: Choice, images: ImageConfig) -> Provider:
 class Router(Provider):
     """A spec must be checked before it is opened: that is when its provider is chosen."""
 
-    def __init__(self, choice: Choice | None, images: ImageConfig) -> None:
-        self._choice, self._images = choice, images
-        self._providers = {choice.name: build_provider(choice, images)} if choice else {}
+    def __init__(self, choice: Choice | None, images: ImageConfig, shares: int = 1) -> None:
+        """`shares` is how many processes of the run have a provider each, and so divide an account's limits."""
+        self._choice, self._images, self._shares = choice, images, shares
+        self._providers = {choice.name: build_provider(choice, images, shares)} if choice else {}
         self._chosen: dict[tuple[object, ...], Provider] = {}
         self._said: set[str] = set()
 
@@ -47,11 +48,6 @@ class Router(Provider):
         shares = defaultdict(list)
         for spec in specs:
             shares[self._chosen[_needs(spec)]].append(spec)
-        try:
-            if removed := await self.sweep():
-                log.info("swept up %d things that dead runs left", len(removed))
-        except ProviderError as error:
-            log.warning("could not sweep up after dead runs: %s", error)
         for provider, share in shares.items():
             await provider.plan(share, concurrency)
 
@@ -93,7 +89,7 @@ class Router(Provider):
 
     def _named(self, name: str) -> Provider:
         if name not in self._providers:
-            self._providers[name] = build_provider(Choice(name=name), self._images)
+            self._providers[name] = build_provider(Choice(name=name), self._images, self._shares)
         return self._providers[name]
 
     def _announced(self, name: str, why: str) -> Provider:

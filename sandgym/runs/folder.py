@@ -30,6 +30,18 @@ def episode_json(episode: Episode) -> str:
     return json.dumps(episode, default=lambda record: {name: getattr(record, name) for name in record.__slots__})
 
 
+def append_line(path: Path, line: str) -> None:
+    size = None
+    try:
+        with path.open("a") as file:
+            size = file.tell()
+            file.write(line + "\n")
+    except OSError as error:
+        if size is not None:
+            os.truncate(path, size)  # a full disk must not leave half a record
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
     """Plug-ins take any options, so a secret among them is known only by its name. Our own keys hold none."""
 
@@ -102,10 +114,10 @@ class RunFolder:
         return final.with_name(f"step-{step:06}")
 
     def add_episode(self, episode: Episode) -> None:
-        self._append("episodes.jsonl", episode_json(episode))
+        append_line(self.path / "episodes.jsonl", episode_json(episode))
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        self._append("metrics.jsonl", json.dumps(metrics))
+        append_line(self.path / "metrics.jsonl", json.dumps(metrics))
 
     def episodes(self) -> Iterator[Episode]:
         return map(TypeAdapter(Episode).validate_json, self._lines("episodes.jsonl"))
@@ -134,17 +146,6 @@ class RunFolder:
         except OSError as error:
             new.unlink(missing_ok=True)
             raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
-
-    def _append(self, name: str, line: str) -> None:
-        path, size = self.path / name, None
-        try:
-            size = path.stat().st_size
-            with path.open("a") as file:
-                file.write(line + "\n")
-        except OSError as error:
-            if size is not None:
-                os.truncate(path, size)  # a full disk must not leave half a record
-            raise RunError(f"cannot write {path}: {error.strerror}") from error
 
     def _lines(self, name: str) -> Iterator[str]:
         # A crash can come before the file is made, or cut its last line short.

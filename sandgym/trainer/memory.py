@@ -41,7 +41,9 @@ def check_memory(
     )
     if needed > there:
         way = "" if lora else "set learner.lora.rank=16, or "
-        raise ConfigError(f"model: {estimate}. This learner uses one device: {way}spread it over several with verl")
+        raise ConfigError(
+            f"model: {estimate}. This learner uses one device: {way}spread it over several with trainer=verl"
+        )
     if needed > there * 0.7:
         log.warning(estimate)
 

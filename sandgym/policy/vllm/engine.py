@@ -18,6 +18,7 @@ from sandgym.policy.vllm import launch, nccl
 from sandgym.policy.vllm.replica import Replica
 from sandgym.policy.vllm.transports import FolderTransport, LoraTransport, Transport
 from sandgym.providers.owner import is_dead, own_label
+from sandgym.providers.processes import complaints
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class VllmEngine:
     async def _drop(self, replica: Replica, why: str, *, for_good: bool) -> None:
         was_live, replica.state = replica.state == "live", "retired" if for_good or replica.process else "lost"
         if was_live:
-            self._last_loss = "\n".join([why, launch.complaints(replica.log)]) if replica.log else why
+            self._last_loss = "\n".join([why, complaints(replica.log)]) if replica.log else why
             if any(other.state == "live" for other in self.replicas):
                 log.warning("going on without a replica: %s", self._last_loss)
             if replica.process:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import shutil
 import socket
 import sys
@@ -17,11 +16,8 @@ import torch
 from sandgym.errors import ConfigError, EngineError, RunError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.http import Server
-from sandgym.providers.processes import spawn
+from sandgym.providers.processes import LEASH, complaints, spawn
 
-# Runs a command with its output in file $0. When it exits or our end of stdin closes, the whole group is killed.
-LEASH = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & "$@" >"$0" 2>&1 </dev/null; kill -KILL 0'
-HARMLESS = re.compile(r"\b(WARNING|INFO)\b")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 CPU_CACHE_BYTES = 2**30
 OWN_GPU, SHARED_GPU = 0.9, 0.3  # the share of its memory that a replica takes
@@ -135,14 +131,3 @@ async def running(launch: Launch, config: VllmConfig, log: Path) -> AsyncIterato
         if process.returncode is not None:
             raise RunError(f"vLLM did not start. Its log says:\n{complaints(log)}")
         yield server.url
-
-
-def complaints(log: Path) -> str:
-    """The log's errors, since the first cause lies far above its last lines."""
-    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-    errors = [
-        found[0]
-        for line in lines
-        if not HARMLESS.search(line) and (found := re.search(r"\b\w*(Error|Exception|error): .*", line))
-    ]
-    return "\n".join(line[:400] for line in list(dict.fromkeys(errors))[:6] or lines[-6:])

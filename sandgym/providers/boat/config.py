@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -32,6 +33,21 @@ class BoatConfig(Settings):
     """Boat's limit for an address is about 600. Divide it among runs that share one."""
     clock_speed: PositiveFloat = 1
     """For a stand-in server whose clock runs this many times faster than ours."""
+
+    def divided(self, shares: int) -> Self:
+        """For one of that many processes."""
+        own = {
+            "max_vms": self.max_vms and share_of(self.max_vms, shares, "provider.max_vms"),
+            "max_dollars": self.max_dollars and self.max_dollars / shares,
+            "requests_per_minute": share_of(self.requests_per_minute, shares, "provider.requests_per_minute"),
+        }
+        return self.model_copy(update=own)
+
+
+def share_of(limit: int, shares: int, name: str) -> int:
+    if 0 < limit < shares:
+        raise ConfigError(f"trainer.workers: {shares} cannot each have a share of {name} ({limit}); lower it")
+    return limit // shares
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from sandgym.errors import ConfigError, ProviderError, RunError
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec
 from sandgym.providers.boat import account
 from sandgym.providers.boat.client import AccountLimits, Client
-from sandgym.providers.boat.config import MACHINES, SANDBOXES_A_VM, BoatConfig, Machine, choose_machine
+from sandgym.providers.boat.config import MACHINES, SANDBOXES_A_VM, BoatConfig, Machine, choose_machine, share_of
 from sandgym.providers.boat.pool import Pool
 from sandgym.providers.boat.vm import VmShell
 from sandgym.providers.docker.settings import CAPABILITIES, container_settings, workdir_of
@@ -32,8 +33,8 @@ SICK_VM = ("docker did not answer", "cannot connect to the docker daemon", "no s
 
 
 class BoatProvider(Provider):
-    def __init__(self, images: ImageConfig | None = None, **options: Any) -> None:
-        self._config = BoatConfig.parse(options, "provider")
+    def __init__(self, images: ImageConfig | None = None, shares: int = 1, **options: Any) -> None:
+        self._config, self._shares = BoatConfig.parse(options, "provider").divided(shares), shares
         self._images = images or ImageConfig()
         self._recipes = Recipes(self._images, "linux/amd64")
         self._client = Client(self._config)
@@ -106,11 +107,16 @@ class BoatProvider(Provider):
                 await self._pool.close()
 
     async def _limits(self) -> AccountLimits:
-        """As they were when the run began."""
+        """Our share of them, as they were when the run began."""
         try:
-            return await self._first_limits.get(None, self._client.limits)
+            limits = await self._first_limits.get(None, self._client.limits)
         except (ProviderError, RunError) as error:
             raise ConfigError(f"{error}; check BOAT_API_KEY, the account's plan and the network") from None
+        return replace(
+            limits,
+            max_active=share_of(limits.max_active, self._shares, "the plan's VMs"),
+            starts={span: share_of(count, self._shares, "the plan's starts") for span, count in limits.starts.items()},
+        )
 
     def _max_vms(self, limits: AccountLimits) -> int:
         if not limits.max_active:
