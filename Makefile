@@ -47,7 +47,7 @@ test-verl: setup model
 		boat-sdk hypothesis pytest-timeout
 	scripts/docker-lab.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
 
-test-harbor: setup
+test-harbor: setup model
 	scripts/harbor-venv.sh $(LAB)/harbor
 	scripts/docker-lab.sh $(LAB)/harbor/bin/python -m pytest -m harbor tests/harbor_suite
 

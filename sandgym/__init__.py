@@ -8,7 +8,7 @@ from wrapt import when_imported
 if TYPE_CHECKING:
     from sandgym.envs.env import Env
     from sandgym.envs.family import Draw, family
-    from sandgym.envs.task import Script, Step, Task, Verifier
+    from sandgym.envs.task import CoPlayer, Script, Step, Task, Verifier
     from sandgym.errors import (
         ConfigError,
         EpisodeAborted,
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from sandgym.runs.folder import RunFolder
 
 __all__ = [
-    "Capabilities", "Chat", "ConfigError", "Draw", "Env", "Episode", "EpisodeAborted", "Message", "PolicyLimit",
-    "Provider", "ProviderError", "Quota", "Result", "RunError", "RunFolder", "Sandbox", "SandboxError",
-    "SandboxSpec", "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "Verifier", "family", "run",
-    "run_async", "supervised", "train",
+    "Capabilities", "Chat", "CoPlayer", "ConfigError", "Draw", "Env", "Episode", "EpisodeAborted", "Message",
+    "PolicyLimit", "Provider", "ProviderError", "Quota", "Result", "RunError", "RunFolder", "Sandbox",
+    "SandboxError", "SandboxSpec", "SandgymError", "Script", "Shell", "Step", "Task", "Turn", "Verifier",
+    "family", "run", "run_async", "supervised", "train",
 ]  # fmt: skip
 
 # Searched in order, lightest first, so that importing the package costs nothing.

@@ -25,6 +25,10 @@ class EngineError(SandgymError):
     """The engine gave no usable reply. The episode aborts."""
 
 
+class UnfitConversation(EngineError):
+    """The model's chat template refuses the agent's messages."""
+
+
 class SandboxError(SandgymError):
     """An operation failed inside a sandbox whose provider is healthy, so the agent may be the cause."""
 

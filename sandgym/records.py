@@ -1,15 +1,30 @@
 """Plain data that every part may import."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Outcome = Literal["ok", "policy_limit", "aborted"]
+
+ToolSpec = Mapping[str, Any]
+"""As in OpenAI's API: a `type`, and a `function` with a name, a description and parameters."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`arguments` is JSON."""
+
+    name: str
+    arguments: str
+    id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +34,7 @@ class Turn:
     action: str | None
     observation: str
     exit_code: int | None
+    attempt: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +104,14 @@ class Trajectory:
         return path[::-1]
 
 
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Part of a branched episode: its segments from `start` to the next stretch, which the episode `by` sampled."""
+
+    by: str
+    start: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Episode:
     """One agent's go at one task. `reward` is None exactly when the outcome is `aborted`."""
@@ -103,17 +127,25 @@ class Episode:
     reason: str
     reward: float | None
     step_rewards: tuple[float, ...] = ()
+    attempt_rewards: tuple[float, ...] = ()
     named_rewards: dict[str, float] = field(default_factory=dict)
     grader_output: str = ""
     retries: int = 0
     turns: tuple[Turn, ...] = ()
     trajectory: Trajectory = Trajectory()
+    branch: tuple[Stretch, ...] = ()
     timings: dict[str, float] = field(default_factory=dict)
 
     @property
     def solved(self) -> bool:
-        """Partial credit is not success."""
-        return self.reward is not None and self.reward >= 1
+        """In its last attempt. Partial credit is not success."""
+        return self.reward is not None and (self.reward, *self.attempt_rewards)[-1] >= 1
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Less those that it shares with the episode that it forked from."""
+        first = next((stretch.start for stretch in self.branch if stretch.by == self.branch[-1].by), 0)
+        return Trajectory(self.trajectory.segments[first:]).sampled_tokens
 
 
 @dataclass(frozen=True, slots=True)

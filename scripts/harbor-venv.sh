@@ -1,17 +1,23 @@
 #!/bin/sh
-# Usage: harbor-venv.sh FOLDER   Makes the environment of `make test-harbor`. Harbor needs Python 3.12 or newer.
+# Usage: harbor-venv.sh FOLDER   Makes the environment of `make test-harbor`, and FOLDER/agents for its sandboxes.
 set -eu
 cd "$(dirname "$0")/.."
 
-if [ ! -x "$1/bin/python" ]; then
-    if python3.12 -c 'import ensurepip' 2>/dev/null; then
-        python3.12 -m venv "$1"
-    elif command -v micromamba >/dev/null; then
-        micromamba create --quiet --yes --prefix "$1" --channel conda-forge python=3.12 pip
-    else
-        echo "THE HARBOR SUITE CANNOT RUN: it needs python3.12, or micromamba to fetch it." >&2
+command -v tmux >/dev/null || scripts/system-install.sh tmux
+if [ ! -d "$1/lib/python3.12/site-packages/torch" ]; then
+    if ! command -v micromamba >/dev/null; then
+        echo "THE HARBOR SUITE CANNOT RUN: it needs micromamba, for Python 3.12 with a small build of torch." >&2
         exit 1
     fi
+    micromamba create --quiet --yes --prefix "$1" --channel conda-forge python=3.12 pip 'pytorch=2.13.0=cpu_generic*'
 fi
-# Without sandgym's own requirements, as the suite needs no torch.
-"$1/bin/python" -m pip install --quiet --root-user-action=ignore --no-deps --requirement scripts/harbor-requirements.txt --editable .
+install="install --quiet --root-user-action=ignore --no-deps"
+"$1/bin/python" -m pip $install --requirement scripts/harbor-requirements.txt --editable .
+
+# For the Python that sandboxes have.
+if ! cmp -s scripts/agent-requirements.txt "$1/agents/installed"; then
+    rm -rf "$1/agents"
+    .venv/bin/pip $install --only-binary :all: --target "$1/agents" --requirement scripts/agent-requirements.txt \
+        --python-version "$(/usr/bin/python3 -c 'import platform; print(platform.python_version())')"
+    cp scripts/agent-requirements.txt "$1/agents/installed"
+fi

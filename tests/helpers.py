@@ -97,6 +97,10 @@ def block(command):
     return f"```bash\n{command}\n```"
 
 
+def call(name, /, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:

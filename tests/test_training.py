@@ -41,7 +41,10 @@ async def test_sampler_and_trainer_agree_over_several_turns(temperature):
     episodes = await sandgym.run_async("hello", model=SMOL, dtype="float32", device="cpu", per_task=3, **settings)
     assert [len(episode.turns) for episode in episodes] == [3] * 3
     model = load_model(SMOL, torch.float32, torch.device("cpu"))
-    batch, scorer = Batch.of(episodes, model.device), Scorer(model, LearnerConfig(), torch.float32)
+    batch, scorer = (
+        Batch.of([episode.trajectory for episode in episodes], model.device),
+        Scorer(model, LearnerConfig(), torch.float32),
+    )
 
     @torch.no_grad()
     def gap(temperature):

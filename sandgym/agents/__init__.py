@@ -2,6 +2,9 @@
 
 AGENTS = {
     "bash": "sandgym.agents.bash:BashAgent",
+    "tools": "sandgym.agents.tools:ToolsAgent",
+    "external": "sandgym.agents.external:ExternalAgent",
+    "terminus-2": "sandgym.harbor.agents:Terminus2",
     "oracle": "sandgym.agents.scripted:OracleAgent",
     "nop": "sandgym.agents.scripted:NopAgent",
     "script": "sandgym.agents.scripted:ScriptAgent",

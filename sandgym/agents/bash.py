@@ -3,16 +3,17 @@
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import field_validator
 
+from sandgym.envs.coplayers import ASK, SUBMIT
 from sandgym.envs.env import Env
 from sandgym.errors import PolicyLimit
 from sandgym.policy.chat import Chat
 from sandgym.records import Message, Turn
 from sandgym.settings import Settings
 
-SUBMIT = "submit"
 SYSTEM = f"""\
 You work in a Linux shell. Answer with one command in a code block, like this:
 
@@ -21,6 +22,7 @@ ls
 ```
 
 You will then see its output. When the task is done, answer with the command `{SUBMIT}`."""
+HOW_TO_ASK = f"\n\nTo ask me something, use the command `{ASK} QUESTION`."
 NO_COMMAND = "No command found. Answer with one command in a ```bash code block."
 CUT_OFF = "Your answer was too long and was cut off. Answer with one short command."
 
@@ -57,6 +59,7 @@ def describe(turn: Turn) -> str:
 
 
 class BashAgent(Settings):
+    can_branch: ClassVar[bool] = True
     system: str = SYSTEM
     examples: tuple[str, ...] = ()
     """Messages shown before the task: the user's and the assistant's in turn."""
@@ -76,15 +79,17 @@ class BashAgent(Settings):
     async def run(self, env: Env, chat: Chat) -> None:
         messages = [Message("system", self.system)] if self.system else []
         messages += [Message("assistant" if i % 2 else "user", text) for i, text in enumerate(self.examples)]
-        messages.append(Message("user", env.instruction))
+        messages.append(Message("user", env.instruction + (HOW_TO_ASK if env.has_user else "")))
         while True:
             reply = await chat.complete(messages)
             command = parse_command(reply.text)
             if command == SUBMIT and not reply.cut:
-                env.note("", SUBMIT)
-                return
-            if command is None or command == SUBMIT:
+                if (turn := await env.submit()) is None:
+                    return
+            elif command is None or command == SUBMIT:
                 turn = env.note(CUT_OFF if reply.cut else NO_COMMAND)
+            elif env.has_user and command.startswith(f"{ASK} "):
+                turn = await env.ask(command.removeprefix(f"{ASK} "))
             else:
                 turn = await env.step(command)
             if not env.turns_left:

@@ -130,6 +130,34 @@ class ShellContract(Fixtures):
         with pytest.raises(SandboxError, match="larger than 100"):
             await box.download("big", limit=100)
 
+    async def test_forks_of_a_snapshot_have_its_files_and_shell_and_not_each_others(self, provider):
+        self.require(provider, "snapshots")
+        gone = "/etc/issue /etc/apt" if self.spec.has_image else "/logs/artifacts"
+        look = f'echo "$PWD $A $(f) $(umask)"; stat -c "%n %a %h %s" *; cat one; ls -A {gone} 2>&1; cat /tmp/later 2>&1'
+        async with provider.open(self.spec) as box:
+            await box.exec(
+                f"rm -r {gone}; mkdir {gone.split()[-1]}; mkdir '/a b'; cd '/a b'; export A=é; f() {{ id -u; }}"
+            )
+            await box.exec("umask 027; echo 1 >one; ln one two; ln -s none link; mkfifo pipe; touch shut; chmod 0 shut")
+            before, snapshot = (await box.exec(look)).output, await box.snapshot()
+            await box.exec("echo first >/tmp/later; rm one")
+        try:
+            async with snapshot.open() as first, snapshot.open() as second:
+                assert (await first.exec(look)).output == before and before.startswith("/a b é 0 0027\n")
+                await first.exec("echo second >/tmp/later; echo 2 >>two; cd /")
+                assert (await second.exec(look)).output == before
+                deeper = await first.snapshot()
+            async with deeper.open() as third, third.grading() as grader:
+                assert (await grader.exec("cat '/a b/one' /tmp/later")).output == "1\n2\nsecond\n"
+            await deeper.close()
+        finally:
+            await snapshot.close()
+
+    async def test_a_sandbox_with_a_running_process_gives_no_snapshot(self, provider, box):
+        self.require(provider, "snapshots")
+        await box.exec(f"setsid {unique_sleep()} &")
+        assert await box.snapshot() is None
+
     async def test_a_failed_upload_leaves_the_shell_in_step(self, box):
         with pytest.raises(SandboxError, match="could not upload"):
             await box.upload({"file": b"run\0x\0touch /tmp/injected\0\0" * 50_000}, "/proc/new")

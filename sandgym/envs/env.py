@@ -1,20 +1,22 @@
 """A task in a live sandbox: reset, step, grade."""
 
+from collections import deque
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from sandgym.envs import coplayers
 from sandgym.envs.artifacts import collect
 from sandgym.envs.clock import Clock
 from sandgym.envs.grading import Grade, Graders, call_grader
 from sandgym.envs.guard import RUNS_PYTHON, Guard
 from sandgym.envs.scripts import source_of
-from sandgym.envs.stage import staged
+from sandgym.envs.stage import Stage, staged
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, for_phases
 from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError
-from sandgym.providers.base import Provider, Sandbox, Shell
+from sandgym.providers.base import Provider, Sandbox, Shell, Snapshot
 from sandgym.providers.images.recipe import bases
 from sandgym.records import Turn
 from sandgym.settings import Settings, read_text
@@ -36,10 +38,27 @@ class Limits(Settings):
     grader_seconds: PositiveFloat = 600
 
 
+@dataclass(frozen=True)
+class Saved:
+    """An episode in its first step."""
+
+    snapshot: Snapshot
+    guard: Guard | None
+    turns: tuple[Turn, ...]
+    seconds_left: float
+
+
 class Env:
     sandbox: Sandbox
 
-    def __init__(self, task: Task, provider: Provider, limits: Limits, graders: Graders | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        provider: Provider,
+        limits: Limits,
+        graders: Graders | None = None,
+        voice: coplayers.Voice | None = None,
+    ) -> None:
         self.task = task
         self.limits = limits
         self.clock = Clock()
@@ -47,7 +66,9 @@ class Env:
         self._provider, self._graders = provider, graders or Graders()
         self._stack = AsyncExitStack()
         self._guard: Guard | None = None
-        self.step_number = self._first_turn = 0
+        self._voice = voice
+        self._replay: deque[Turn] = deque()  # turns that came before the snapshot which this started from
+        self.attempt = self.step_number = self._first_turn = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -67,10 +88,32 @@ class Env:
     def turns_left(self) -> int:
         return min(self.limits.turns, self.task.turns or self.limits.turns) - (len(self.turns) - self._first_turn)
 
+    @property
+    def has_user(self) -> bool:
+        return self.task.user is not None
+
+    async def save(self, keeper: AsyncExitStack) -> Saved | None:
+        """A snapshot that lasts as long as `keeper`, unless the sandbox cannot be saved as it is."""
+        if self.attempt or self.step_number or not self._provider.capabilities(self.task.sandbox).snapshots:
+            return None
+        if not (snapshot := await self.sandbox.snapshot()):
+            return None
+        keeper.push_async_callback(snapshot.close)
+        return Saved(snapshot, self._guard, tuple(self.turns), self.clock.left)
+
+    async def restore(self, saved: Saved) -> None:
+        """As `reset`. The next turns are the saved ones, and run nothing."""
+        await self._stack.aclose()
+        self.step_number, self._first_turn = 0, len(self.turns)
+        self._guard, self._replay = saved.guard, deque(saved.turns)
+        self.sandbox = await self._stack.enter_async_context(saved.snapshot.open())
+        self._stage = Stage(self.sandbox, self.task.sandbox, self.current.acting.user)
+        await self._stage.enter(self.current.acting)
+
     async def reset(self) -> str:
         """Start a fresh sandbox at the first step, and return its instruction."""
         await self._stack.aclose()
-        task, self.turns, self._guard = self.task, [], None
+        task, self._guard = self.task, None
         self._stage = await self._stack.enter_async_context(
             staged(self._provider, task.sandbox, task.files, task.healthcheck)
         )
@@ -101,16 +144,17 @@ class Env:
     async def step(self, action: str, *, seconds: float | None = None) -> Turn:
         """Run a shell command, for `seconds` at most. Raises PolicyLimit when turns or time run out."""
         self._check_budget()
+        if self._replay:
+            return self.record(self._replay.popleft())
         seconds = seconds or self.limits.command_seconds
         timeout = min(seconds, self.clock.left)
         try:
             result = await self.sandbox.exec(action, timeout=timeout, limit=self.limits.observation_bytes)
         except SandboxError as error:
-            self.turns.append(Turn(action, f"[{error}]", None))
+            self.record(Turn(action, f"[{error}]", None))
             raise
         note = f"\n[timed out after {timeout:.3g} s]" if result.timed_out else ""
-        turn = Turn(action, result.output + note, result.exit_code)
-        self.turns.append(turn)
+        turn = self.record(Turn(action, result.output + note, result.exit_code))
         if result.timed_out and timeout < seconds:
             raise PolicyLimit("time")
         return turn
@@ -118,7 +162,31 @@ class Env:
     def note(self, observation: str, action: str | None = None) -> Turn:
         """Spend a turn on which no command runs: a reply with no action in it, or a submission."""
         self._check_budget()
-        self.turns.append(Turn(action, observation, None))
+        return self.record(self._replay.popleft() if self._replay else Turn(action, observation, None))
+
+    async def ask(self, question: str) -> Turn:
+        """Spend a turn on a question to the task's user."""
+        self._check_budget()
+        said = "There is nobody to ask."
+        if self.task.user and not self._replay:
+            with self.clock.paused("coplayers"):
+                turns = self.turns[self._first_turn :]
+                said = await coplayers.answer(self.task.user, self._voice, self.instruction, turns, question)
+        return self.note(said, f"{coplayers.ASK} {question}")
+
+    async def submit(self) -> Turn | None:
+        """Spend a turn on handing in the work. If the task's reviewer sends it back, that turn says why."""
+        self._check_budget()
+        said = None
+        if self.task.reviewer and not self._replay:
+            with self.clock.paused("coplayers"):
+                turns = self.turns[self._first_turn :]
+                said = await coplayers.objection(self.task.reviewer, self._voice, self.instruction, turns)
+        turn = self.note(said or "", coplayers.SUBMIT)
+        return turn if turn.observation else None
+
+    def record(self, turn: Turn) -> Turn:
+        self.turns.append(replace(turn, attempt=self.attempt))
         return self.turns[-1]
 
     async def grade(self, *, fill_cache: bool = False) -> Grade:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sandgym.envs.harbor_toml import EnvironmentTable, HealthcheckTable, StepTable, only_step, read_toml
-from sandgym.envs.task import Artifact, Healthcheck, Hook, Phase, Script, Step, Task, Verifier
+from sandgym.envs.task import Artifact, CoPlayer, Healthcheck, Hook, Phase, Script, Step, Task, Verifier
 from sandgym.errors import ConfigError
 from sandgym.providers.base import Files, SandboxSpec
 from sandgym.settings import read_text
@@ -51,6 +51,8 @@ class _Folder:
             mcp_servers=config.environment.mcp_servers,
             guard=ours.guard,
             downloads=ours.downloads,
+            user=CoPlayer(**dict(ours.user)) if ours.user else None,
+            reviewer=CoPlayer(**dict(ours.reviewer)) if ours.reviewer else None,
         )
 
     def _step(self, own: StepTable) -> Step:

@@ -166,6 +166,17 @@ class StepTable(Table):
     artifacts: tuple[ArtifactTable, ...] = ()
 
 
+class CoPlayerTable(Settings):
+    prompt: str = ""
+    script: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        if not (self.prompt or self.script):
+            raise ValueError("give it a prompt or a script")
+        return self
+
+
 class Ours(Settings):
     """Settings that Harbor lacks. They sit in its free-form table, so that it still loads the task."""
 
@@ -173,6 +184,8 @@ class Ours(Settings):
     provider: str | None = None
     guard: bool = True
     downloads: bool = True
+    user: CoPlayerTable | None = None
+    reviewer: CoPlayerTable | None = None
 
 
 class Metadata(Settings):

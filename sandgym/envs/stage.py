@@ -12,9 +12,8 @@ from sandgym.providers.base import Files, Provider, Sandbox, SandboxSpec
 
 
 class Stage:
-    def __init__(self, box: Sandbox, spec: SandboxSpec) -> None:
-        self.box, self._spec = box, spec
-        self._user: str | None = None
+    def __init__(self, box: Sandbox, spec: SandboxSpec, user: str | None = None) -> None:
+        self.box, self._spec, self._user = box, spec, user
         self._network = spec.network
 
     async def enter(self, phase: Phase) -> None:

@@ -1,12 +1,13 @@
 """A task: what to do, where, and how it is judged."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from sandgym.providers.base import ROOT_USERS, Files, Network, SandboxSpec
+from sandgym.records import Message
 
 HostGrader = Callable[..., Awaitable[float]]
 """Runs on the host and is given a clean shell, so that expected answers never enter the sandbox. With a Verifier it
@@ -79,6 +80,21 @@ class Verifier:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CoPlayer:
+    """A simulated user or reviewer. The run's fixed model plays it by `prompt`, and without one, `script` does.
+
+    A script is its replies in turn, or a function from its conversation so far to the next.
+    """
+
+    prompt: str = ""
+    script: Sequence[str] | Callable[[Sequence[Message]], str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.script, str) or not (self.prompt or self.script):
+            raise ValueError("a CoPlayer needs a prompt, or a script that is a list of replies or a function")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """A `solution` that is a string is one shell command, and a tuple of them takes a turn each.
 
@@ -135,6 +151,8 @@ class Task:
     """Whether to undo what the agent did to Python's and pytest's hooks before a Script grades."""
     downloads: bool = True
     """Whether a failed download in a Script can be the network's fault, and not part of the task."""
+    user: CoPlayer | None = None
+    reviewer: CoPlayer | None = None
 
     def __post_init__(self) -> None:
         if not self.steps or not all(isinstance(step, Step) for step in self.steps):

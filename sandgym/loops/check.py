@@ -15,7 +15,7 @@ from sandgym.errors import ConfigError
 from sandgym.loops.audit import Audit, Verdict
 from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
-from sandgym.loops.run import speaker
+from sandgym.loops.speakers import speaker
 
 
 async def check_tasks(

@@ -1,5 +1,6 @@
 """The settings of a whole run."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -38,6 +39,15 @@ class EvalConfig(Settings):
     """Unset, that of training."""
 
 
+class CoPlayers(Settings):
+    enabled: bool = True
+    model: str | None = None
+    """It is never trained. Unset, each co-player follows its script."""
+    engine: EngineConfig = EmbeddedConfig()
+    temperature: float = Field(default=0.7, ge=0)
+    tokens_per_turn: PositiveInt = 256
+
+
 class Restore(Settings):
     path: str
     """A checkpoint's folder, also under s3:// or gs://."""
@@ -72,7 +82,9 @@ class Config(Recipe):
     concurrency: PositiveInt = 32
     """Sandboxes alive at once."""
     limits: Limits = Limits()
-    attempts: Literal[1] = 1
+    attempts: PositiveInt = 1
+    """Goes at the task in one episode, each in a fresh sandbox and in the same conversation."""
+    coplayers: CoPlayers = CoPlayers()
     retries: NonNegativeInt = 2
     """How often an aborted episode starts again."""
     max_aborts: PositiveInt = 32
@@ -83,6 +95,8 @@ class Config(Recipe):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """For computing. The weights that are trained stay in float32."""
     template_options: dict[str, Any] = Field(default_factory=dict)
+    renderer: str = "auto"
+    """For tools: one of the `renderers` library's, or generic. `auto` goes by the model's name."""
     engine: EngineConfig = EmbeddedConfig()
     sampling: Sampling = Sampling()
 
@@ -97,6 +111,8 @@ class Config(Recipe):
     steps: PositiveInt = 100
     groups_per_step: PositiveInt = 8
     group_size: PositiveInt = 8
+    branching: tuple[PositiveInt, ...] = ()
+    """How many ways a group fans out before its first turn, its second, and so on."""
     max_refills: NonNegativeInt = 8
     """Further draws in a step, to make up for groups that teach nothing."""
     draw_by_pass_rate: bool = False
@@ -140,9 +156,24 @@ class Config(Recipe):
             raise ValueError("sft_steps and sft_lr are for a warm start before another algorithm")
         if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
-        for key in ("template_options", "limits.context", "device", "dtype"):
+        for key in ("template_options", "renderer", "limits.context", "device", "dtype"):
             if self.engine.name == "openai" and self.changed(key):
-                raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
+                raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it at its default")
+        return self
+
+    @model_validator(mode="after")
+    def _can_branch(self) -> Self:
+        if self.branching and math.prod(self.branching) != self.group_size:
+            raise ValueError(
+                f"branching: it has {math.prod(self.branching)} leaves, and group_size is {self.group_size}"
+            )
+        unfit = {
+            f"algorithm={self.algorithm}": self.algorithm != "grpo",
+            "loss.policy=gspo": self.loss.policy == "gspo",
+            "trainer=verl": self.trainer.name == "verl",
+        }
+        if self.branching and (named := [name for name, applies in unfit.items() if applies]):
+            raise ValueError(f"branching: {named[0]} needs whole, separate episodes; leave one of the two out")
         return self
 
     def task_set(self, sources: Sources = ()) -> TaskSet:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from sandgym.agents.bash import SUBMIT
+from sandgym.envs.coplayers import ASK, SUBMIT
 from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, EpisodeAborted, PolicyLimit
@@ -41,9 +41,13 @@ class _Caller:
             with env.clock.paused("sampling"):
                 action = await self.actions.get()
             if action.strip() == SUBMIT:
-                env.note("", SUBMIT)
-                return
-            turn = await env.step(action)
+                if not (objection := await env.submit()):
+                    return
+                turn = objection
+            elif env.has_user and action.startswith(f"{ASK} "):
+                turn = await env.ask(action.removeprefix(f"{ASK} "))
+            else:
+                turn = await env.step(action)
         raise PolicyLimit("turns")
 
 

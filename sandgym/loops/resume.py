@@ -25,7 +25,7 @@ MAY_CHANGE = (
     "concurrency", "retries", "max_aborts", "provider", "images", "device", "dtype", "engine", "per_task", "split",
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
-    "sft_lr", "ppo.value_lr", "trainer",
+    "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
     "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same

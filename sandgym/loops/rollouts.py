@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Self
 
 from sandgym.agents import AGENTS
@@ -15,6 +17,7 @@ from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, ProviderError, RunError
 from sandgym.loops.config import Config
 from sandgym.loops.episode import EpisodeRunner, Job
+from sandgym.loops.speakers import coplayers_voice
 from sandgym.policy.chat import Speaker
 from sandgym.policy.engine import derive_seed
 from sandgym.providers.processes import to_the_end
@@ -37,9 +40,10 @@ class Rollouts:
         self._quota = quota or Quota(config.concurrency)
         self._graders = Graders(config.grading)
         self._runner = EpisodeRunner(
-            self.agent, self._provider, self._quota, config.limits, config.retries, self._graders
+            self.agent, self._provider, self._quota, config.limits, config.retries, self._graders, config.attempts
         )
         self._width = asyncio.Semaphore(config.concurrency)  # over all calls of `play`, whatever the quota allows
+        self._models = AsyncExitStack()
         self._aborts_in_a_row = 0
         self._warned: set[str] = set()
 
@@ -52,6 +56,7 @@ class Rollouts:
     async def _close(self) -> None:
         await self._graders.packages.close()
         await self._provider.close()
+        await self._models.aclose()
 
     async def usable(self, tasks: TaskSet) -> TaskSet:
         """Refuse all the fixed tasks that cannot run here at once, or with `skip_broken` leave them out."""
@@ -66,6 +71,8 @@ class Rollouts:
         twice = any(step.verifier for task in tasks for step in task.steps)  # both sandboxes may be open at once
         await self.sweep()
         await self._provider.plan([spec for task in tasks for spec in task.specs], width * (1 + twice))
+        if self._config.coplayers.enabled and uses_model(self.agent) and not self._runner.voice_of:
+            self._runner.voice_of = await coplayers_voice(self._config, self._models)
 
     async def for_training(self) -> tuple[TaskSet, list[Task]]:
         """The tasks to train on and those to evaluate on, checked and prepared for."""
@@ -101,8 +108,10 @@ class Rollouts:
         for task in tasks:
             try:
                 if needs_agent:
-                    _check_agent(self.agent, task)
+                    _check_agent(self.agent, task, self._config)
                 warnings = [warning for spec in task.specs for warning in await self._provider.check(spec)]
+                if self._config.branching and not self._provider.capabilities(task.sandbox).snapshots:
+                    raise ConfigError("branching needs snapshots: use provider local or docker, and no compose file")
             except ConfigError as error:
                 refused[task.id] = f"{task.id}: {error}"
                 continue
@@ -114,6 +123,8 @@ class Rollouts:
 
     def group(self, task: Task, split: str, draw: int, size: int, policy: Speaker | None, step: int = 0) -> list[Job]:
         """`size` jobs on one task. The same draw has the same seeds at every step, so evaluations are comparable."""
+        if not self._config.coplayers.enabled:
+            task = replace(task, user=None, reviewer=None)
         return [
             Job(
                 task=task,
@@ -156,7 +167,10 @@ class Rollouts:
             )
 
 
-def _check_agent(agent: Agent, task: Task) -> None:
+def _check_agent(agent: Agent, task: Task, config: Config) -> None:
+    unscripted = any(player and not player.script for player in (task.user, task.reviewer))
+    if unscripted and uses_model(agent) and config.coplayers.enabled and not config.coplayers.model:
+        raise ConfigError("its co-player has no script; set coplayers.model, or coplayers.enabled=false")
     if isinstance(agent, OracleAgent) and any(step.solution is None for step in task.steps):
         raise ConfigError("the oracle needs solution/solve.sh, and this task has none")
     if task.mcp_servers and uses_model(agent) and not getattr(agent, "uses_mcp", False):

@@ -8,9 +8,8 @@ from sandgym.agents.base import uses_model
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.rollouts import Rollouts
+from sandgym.loops.speakers import speaker
 from sandgym.loops.watcher import Recorder, Watcher
-from sandgym.policy.chat import Speaker
-from sandgym.policy.config import OpenAIConfig
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, check_unused
@@ -44,15 +43,3 @@ async def run_tasks(config: Config, out: Path | None, watcher: Watcher, quota: Q
         episodes = await rollouts.play(jobs, recorder.episode)
         recorder.metrics({"step": 0, **rollout_metrics(episodes), "seconds": time.monotonic() - start})
         return episodes
-
-
-async def speaker(config: Config, model: str, stack: AsyncExitStack) -> Speaker:
-    if isinstance(config.engine, OpenAIConfig):
-        from sandgym.policy.openai import Endpoint
-
-        endpoint = Endpoint(config.engine, model, config.sampling.temperature)
-        stack.push_async_callback(endpoint.server.close)
-        return endpoint
-    from sandgym.loops.serving import serve
-
-    return (await stack.enter_async_context(serve(config, model))).policy

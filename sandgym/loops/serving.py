@@ -45,7 +45,9 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
     device = models.pick_device(config.device)
     dtype = models.pick_dtype(config.dtype, device)
     shape, tokenizer = await asyncio.to_thread(lambda: (models.load_shape(name), models.load_tokenizer(name)))
-    template = await asyncio.to_thread(models.make_template, name, tokenizer, shape, config.template_options)
+    template = await asyncio.to_thread(
+        models.make_template, name, tokenizer, shape, config.template_options, config.renderer
+    )
     context = models.usable_context(name, shape, config.limits.context)
     if training:
         here, share = not (isinstance(engine, VllmConfig) and (engine.urls or engine.gpus)), 1.0

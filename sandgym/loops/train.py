@@ -96,6 +96,12 @@ def _check_trainable(config: Config, rollouts: Rollouts) -> str:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all alike, and teach nothing; raise it")
     if not uses_model(rollouts.agent):
         raise ConfigError(f"agent: '{config.agent.name}' uses no model, so there is nothing to train; use 'bash'")
+    if config.branching and not getattr(rollouts.agent, "can_branch", False):
+        raise ConfigError(
+            f"branching: the agent '{config.agent.name}' has state outside its conversation; see docs/training.md"
+        )
+    if config.attempts > 1 and config.stages[0].is_shown:
+        raise ConfigError("attempts: a demonstration has only one; warm up in a run of its own")
     if config.sft_steps >= config.steps:
         log.warning("sft_steps is %d, so all %d steps are SFT", config.sft_steps, config.steps)
     return config.model

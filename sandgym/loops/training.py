@@ -13,6 +13,7 @@ from typing import Any
 from sandgym.envs.mix import TaskSet
 from sandgym.envs.task import Task
 from sandgym.errors import RunError
+from sandgym.loops.branching import Tree
 from sandgym.loops.config import Config
 from sandgym.loops.demonstrations import Demonstrations
 from sandgym.loops.feed import Feed
@@ -98,7 +99,10 @@ class Training:
         if self.shown and self.stage.is_shown:
             policy, size = self.shown.policy(policy, task, draw, version), 1
         jobs = self.rollouts.group(task, "train", draw, size, policy, version)
-        return Group(tuple(await self.rollouts.play(jobs, self.recorder.episode)))
+        async with Tree(self.config.branching) as tree:
+            if self.config.branching and self.stage.algorithm == "grpo":
+                jobs = [replace(job, tree=tree) for job in jobs]
+            return Group(tuple(await self.rollouts.play(jobs, self.recorder.episode)))
 
     async def _update(self, groups: list[Group], lr: float) -> None:
         config, started = self.stage, time.monotonic()

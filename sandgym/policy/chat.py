@@ -1,39 +1,77 @@
 """One episode's conversation with the policy, recorded as the exact tokens that it saw and sampled."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from sandgym.envs.clock import Clock
 from sandgym.envs.env import Limits
-from sandgym.errors import EngineError, PolicyLimit
+from sandgym.errors import ConfigError, EngineError, PolicyLimit, UnfitConversation
 from sandgym.policy.engine import Completion, Engine, Request, derive_seed
-from sandgym.records import Message, Segment, Trajectory
+from sandgym.records import Message, Segment, ToolCall, ToolSpec, Trajectory
 
 if TYPE_CHECKING:
-    from sandgym.policy.template import Template
+    from sandgym.policy.template import Encoded, Template
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`cut` is true if a token budget ended the reply, and not the model."""
+    """`text` is all that was sampled. `cut` is true if a token budget ended it, and not the model.
+
+    Given tools, `content` is the text less `reasoning` and `tool_calls`. Where a call is malformed there are none,
+    and `problem` says why.
+    """
 
     text: str
     cut: bool
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    problem: str = ""
+    prompt_tokens: int = 0
+    tokens: int = 0
 
     @property
     def message(self) -> Message:
-        return Message("assistant", self.text)
+        return Message("assistant", self.content, self.tool_calls)
 
 
 @dataclass
 class _History:
-    """A tree of the messages seen so far. Where one is a sampled reply, `segment` holds its tokens."""
+    """A tree of the tools and messages seen so far. Where one is a sampled reply, `segment` holds its tokens."""
 
     segment: int | None = None
-    following: dict[Message, "_History"] = field(default_factory=dict)
+    following: dict[Hashable, "_History"] = field(default_factory=dict)
+
+
+@dataclass
+class _Carried:
+    """The conversation of earlier attempts. It stands in for `opening`, the agent's first messages in this one."""
+
+    messages: tuple[Message, ...]
+    result: str
+    opening: tuple[Message, ...] = ()
+
+    def applied(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        self.opening = self.opening or messages
+        if messages[: len(self.opening)] != self.opening:
+            return messages
+        again = Message("user", f"{self.result}\n\n{self.opening[-1].content}")
+        return (*self.messages, again, *messages[len(self.opening) :])
+
+
+def _key(message: Message) -> Hashable:
+    """Clients send a reply back with its spacing changed, and it is still that reply."""
+    calls = []
+    for call in message.tool_calls:
+        try:
+            calls.append((call.name, json.dumps(json.loads(call.arguments), sort_keys=True)))
+        except (ValueError, RecursionError):
+            calls.append((call.name, call.arguments))
+    return message.role, message.content.strip() if message.role == "assistant" else message.content, *calls
 
 
 class Chat:
@@ -44,28 +82,45 @@ class Chat:
         self._segments: list[Segment] = []
         self._history = _History()
         self._spent = 0  # with what the calls under way may still use
+        self._latest: tuple[Message, ...] = ()
+        self._carried: _Carried | None = None
 
     @property
     def trajectory(self) -> Trajectory:
         return Trajectory(tuple(self._segments))
 
-    async def complete(self, messages: Sequence[Message]) -> Reply:
+    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Reply:
         """Sample a reply to the whole history, continuing the tokens of the longest part of it that is on record.
 
         Raises PolicyLimit when the context or the episode's tokens are used up.
         """
+        whole = self._carried.applied(tuple(messages)) if self._carried else tuple(messages)
+        reply = await self._complete(whole, tools)
+        self._latest = (*whole, reply.message)
+        return reply
+
+    def carry_over(self, result: str) -> None:
+        """The agent starts again. Its next conversation continues the last, after `result`."""
+        if self._latest:
+            open_calls = (Message("tool", "[the attempt ended]", (), call.id) for call in self._latest[-1].tool_calls)
+            self._carried = _Carried((*self._latest, *open_calls), result)
+
+    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
         raise EngineError("the agent asked for a reply, but declares uses_model = False")
 
-    def _recall(self, messages: Sequence[Message]) -> tuple[int | None, int]:
+    def _recall(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> tuple[int | None, int]:
         """The last sampled segment in `messages`, if any, and how many of them it covers."""
-        node, parent, known = self._history, None, 0
-        for count, message in enumerate(messages, 1):
-            if message not in node.following:
+        node, parent, known = self._root(tools), None, 0
+        for count, key in enumerate(map(_key, messages), 1):
+            if key not in node.following:
                 break
-            node = node.following[message]
+            node = node.following[key]
             if node.segment is not None:
                 parent, known = node.segment, count
         return parent, known
+
+    def _root(self, tools: Sequence[ToolSpec]) -> _History:
+        return self._history.following.setdefault(json.dumps(list(tools), sort_keys=True), _History())
 
     @contextmanager
     def _sampling(self, room: int) -> Iterator[int]:
@@ -86,6 +141,7 @@ class Chat:
     def _record(
         self,
         messages: Sequence[Message],
+        tools: Sequence[ToolSpec],
         reply: Reply,
         parent: int | None,
         text: str,
@@ -96,9 +152,9 @@ class Chat:
         self._segments.append(Segment(parent, ids, text))
         tokens, logprobs, versions = (sampled.ids, sampled.logprobs, sampled.versions) if sampled else ((), (), ())
         self._segments.append(Segment(len(self._segments) - 1, tokens, reply.text, logprobs, versions))
-        node = self._history
+        node = self._root(tools)
         for message in (*messages, reply.message):
-            node = node.following.setdefault(message, _History())
+            node = node.following.setdefault(_key(message), _History())
         node.segment = len(self._segments) - 1
 
 
@@ -124,12 +180,14 @@ class _TokenChat(Chat):
         super().__init__(limits, clock, seed)
         self._policy, self._calls = policy, 0
 
-    async def complete(self, messages: Sequence[Message]) -> Reply:
-        policy, template, messages = self._policy, self._policy.template, tuple(messages)
-        parent, known = self._recall(messages)
-        fresh = None if parent is None else template.bridge(self._segments[parent].ids, messages[known:])
-        if fresh is None:
-            parent, fresh = None, template.start(messages)
+    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
+        policy, template = self._policy, self._policy.template
+        try:
+            parent, fresh = self._continuation(messages, tools)
+        except ConfigError:
+            raise
+        except Exception as error:  # a template is a program of its own
+            raise UnfitConversation(f"the model cannot take this conversation: {error!r:.400}") from error
         prompt = (*self.trajectory.ids(parent), *fresh.ids)
         if len(prompt) >= policy.context and not self._segments:  # the policy has had no chance
             raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
@@ -148,11 +206,31 @@ class _TokenChat(Chat):
         _check(completion)
         ids = completion.ids
         self._spent += len(ids)
-        reply = Reply(
-            template.decode(ids[:-1] if ids and ids[-1] in request.stop else ids), completion.finish == "length"
-        )
-        self._record(messages, reply, parent, fresh.text, fresh.ids, completion)
+        said = ids[:-1] if ids and ids[-1] in request.stop else ids
+        text = template.decode(said)
+        reply = Reply(text, completion.finish == "length", text, prompt_tokens=len(prompt), tokens=len(ids))
+        if tools:
+            parsed = template.dialect.parse(prompt, said, tools)
+            calls = tuple(replace(call, id=f"call_{request.turn}_{n}") for n, call in enumerate(parsed.calls))
+            reply = replace(
+                reply, content=parsed.content, reasoning=parsed.reasoning, tool_calls=calls, problem=parsed.problem
+            )
+        self._record(messages, tools, reply, parent, fresh.text, fresh.ids, completion)
         return reply
+
+    def _continuation(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> tuple[int | None, "Encoded"]:
+        """The segment that the prompt continues, if any, and the rest of the prompt."""
+        template, (parent, known) = self._policy.template, self._recall(messages, tools)
+        plain = not tools and not any(message.tool_calls or message.role == "tool" for message in messages)
+        if parent is not None and known < len(messages):
+            reply, new = self._segments[parent], messages[known:]
+            if plain:
+                fresh = template.bridge(reply.ids, new)
+            else:
+                fresh = template.dialect.bridge(self.trajectory.ids(reply.parent), reply.ids, new, tools)
+            if fresh:
+                return parent, fresh
+        return None, template.start(messages) if plain else template.dialect.start(messages, tools)
 
 
 def _check(completion: Completion) -> None:

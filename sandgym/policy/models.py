@@ -89,12 +89,14 @@ def _grouped_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-def make_template(name: str, tokenizer: Any, shape: Any, options: Mapping[str, Any]) -> Template:
+def make_template(
+    name: str, tokenizer: Any, shape: Any, options: Mapping[str, Any], renderer: str = "auto"
+) -> Template:
     try:
         stop = _pretrained(GenerationConfig, name).eos_token_id
     except ConfigError:  # the file is optional
         stop = GenerationConfig.from_model_config(shape).eos_token_id
-    return Template(tokenizer, options, [stop] if isinstance(stop, int) else stop or ())
+    return Template(tokenizer, options, [stop] if isinstance(stop, int) else stop or (), renderer)
 
 
 def usable_context(name: str, shape: Any, wanted: int | None) -> int:

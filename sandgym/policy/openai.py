@@ -10,7 +10,8 @@ from sandgym.errors import EngineError, PolicyLimit, RunError
 from sandgym.policy.chat import Chat, Reply
 from sandgym.policy.config import OpenAIConfig
 from sandgym.policy.http import Server, ServerError
-from sandgym.records import Message
+from sandgym.policy.wire import WireMessage, on_the_wire
+from sandgym.records import Message, ToolSpec
 
 TOO_LONG = re.compile(r"context.(length|window|size)|max_model_len|(prompt|input) is too long", re.IGNORECASE)
 
@@ -24,11 +25,11 @@ class Endpoint:
     def chat(self, limits: Limits, clock: Clock, seed: int) -> Chat:
         return _TextChat(self, limits, clock, seed)
 
-    async def ask(self, messages: Sequence[Message], max_tokens: int) -> Any:
+    async def ask(self, messages: Sequence[Message], tools: Sequence[ToolSpec], max_tokens: int) -> Any:
         field = self._budget_field
-        plain = [{"role": message.role, "content": message.content} for message in messages]
+        body = {**self._fixed, "messages": list(map(on_the_wire, messages)), **({"tools": tools} if tools else {})}
         try:
-            return await self.server.call("/chat/completions", {**self._fixed, "messages": plain, field: max_tokens})
+            return await self.server.call("/chat/completions", {**body, field: max_tokens})
         except ServerError as error:
             if error.status in (401, 403):
                 raise RunError(f"{error}; put the key in ${self._config.api_key_env}") from None
@@ -36,7 +37,7 @@ class Endpoint:
                 raise RunError(f"{error}; check `model`, and that engine.url ends as in /v1") from None
             if error.status == 400 and field == "max_tokens" and "max_completion_tokens" in str(error):
                 self._budget_field = "max_completion_tokens"
-                return await self.ask(messages, max_tokens)
+                return await self.ask(messages, tools, max_tokens)
             raise
 
 
@@ -45,20 +46,22 @@ class _TextChat(Chat):
         super().__init__(limits, clock, seed)
         self._endpoint = endpoint
 
-    async def complete(self, messages: Sequence[Message]) -> Reply:
+    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
         with self._sampling(room=self._limits.tokens_per_turn) as allowance:
             try:
-                answer = await self._endpoint.ask(messages, allowance)
+                answer = await self._endpoint.ask(messages, tools, allowance)
             except ServerError as error:
                 if error.status == 400 and self._segments and TOO_LONG.search(str(error)):
                     raise PolicyLimit("context") from None
                 raise
         try:
             choice = answer["choices"][0]
-            reply = Reply(choice["message"].get("content") or "", choice.get("finish_reason") == "length")
-        except (LookupError, TypeError, AttributeError):
+            said = WireMessage.model_validate(choice["message"]).message()
+            text = "\n".join(filter(None, [said.content, *(f"{c.name} {c.arguments}" for c in said.tool_calls)]))
+            reply = Reply(text, choice.get("finish_reason") == "length", said.content, tool_calls=said.tool_calls)
+        except (LookupError, TypeError, ValueError):
             raise EngineError(f"{self._endpoint.server.url} gave no chat completion: {answer!r:.200}") from None
         self._spent += (answer.get("usage") or {}).get("completion_tokens") or allowance
-        parent, known = self._recall(messages)
-        self._record(messages, reply, parent, "\n\n".join(message.content for message in messages[known:]))
+        parent, known = self._recall(messages, tools)
+        self._record(messages, tools, reply, parent, "\n\n".join(message.content for message in messages[known:]))
         return reply

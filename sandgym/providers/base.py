@@ -99,6 +99,21 @@ class Sandbox(Shell, Protocol):
     async def connect(self, network: Network, /) -> None:
         """Switch to another of the spec's networks. Needed only with the capability `switches_network`."""
 
+    async def snapshot(self) -> "Snapshot | None":
+        """Its files, and its shell's user, folder and environment. Needed only with the capability `snapshots`.
+
+        None if more than that would have to be kept, such as a running process.
+        """
+
+
+class Snapshot(Protocol):
+    """It outlasts its sandbox, until it is closed."""
+
+    def open(self) -> AbstractAsyncContextManager[Sandbox]:
+        """A new sandbox that starts from it."""
+
+    async def close(self) -> None: ...
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -115,6 +130,7 @@ class Capabilities:
     processes: bool = False
     cpus: bool = False
     storage: bool = False
+    snapshots: bool = False
 
 
 class Provider(ABC):

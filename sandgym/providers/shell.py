@@ -11,8 +11,9 @@ from typing import IO
 
 from sandgym.errors import ProviderError, SandboxError
 from sandgym.providers.archive import packed
-from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Sandbox, Shell
+from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Sandbox, Shell, Snapshot
 from sandgym.providers.output import Channel, Reply
+from sandgym.providers.snapshots import SaveFiles, take
 
 SUPERVISOR = Path(__file__).with_name("supervisor.sh")
 ANSWER_SECONDS = 60
@@ -169,16 +170,33 @@ async def _cannot_switch(network: Network) -> None:
 class ShellSandbox:
     """A Sandbox made of the agent's shell and a way to open the grader's."""
 
-    def __init__(self, shell: Shell, grading: Callable[[], AbstractAsyncContextManager[Shell]], switch: Switch) -> None:
+    def __init__(
+        self,
+        shell: Shell,
+        grading: Callable[[], AbstractAsyncContextManager[Shell]],
+        switch: Switch,
+        save: SaveFiles | None,
+    ) -> None:
         self.workdir = shell.workdir
         self.exec, self.upload, self.download = shell.exec, shell.upload, shell.download
-        self.become, self.grading, self.connect = shell.become, grading, switch
+        self.grading, self.connect = grading, switch
+        self._shell, self._save = shell, save
+        self._user: str | None = None
+
+    async def become(self, user: str | None) -> None:
+        await self._shell.become(user)
+        self._user = user
+
+    async def snapshot(self) -> Snapshot | None:
+        return await take(self._shell, self._user, self._save) if self._save else None
 
 
-def graded_in_place(shell_of: Callable[[int], Shell], switch: Switch = _cannot_switch) -> Sandbox:
+def graded_in_place(
+    shell_of: Callable[[int], Shell], switch: Switch = _cannot_switch, save: SaveFiles | None = None
+) -> Sandbox:
     """A Sandbox whose graders share the agent's supervisor, each on a side of its own."""
     sides = itertools.count(1)
-    return ShellSandbox(shell_of(0), lambda: nullcontext(shell_of(next(sides))), switch)
+    return ShellSandbox(shell_of(0), lambda: nullcontext(shell_of(next(sides))), switch, save)
 
 
 def _last_line(reply: Reply) -> str:

@@ -17,11 +17,13 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         "episodes": len(episodes),
         "aborted": outcomes["aborted"],
         "policy_limit": outcomes["policy_limit"],
-        "sampled_tokens": sum(episode.trajectory.sampled_tokens for episode in episodes),
+        "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
     }
     if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
         metrics["reward_mean"] = statistics.fmean(rewards)
         metrics["success"] = sum(episode.solved for episode in episodes) / len(rewards)
+    if attempts := list(zip(*(e.attempt_rewards for e in episodes if len(e.attempt_rewards) > 1), strict=True)):
+        metrics["attempt_success"] = [statistics.fmean(reward >= 1 for reward in column) for column in attempts]
     return metrics
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sandgym.records import Episode
+from sandgym.records import Trajectory
 from sandgym.trainer.packing import Sample
 
 
@@ -21,12 +21,12 @@ class Batch:
     versions: Tensor
 
     @staticmethod
-    def of(episodes: Sequence[Episode], device: torch.device) -> "Batch":
+    def of(trajectories: Sequence[Trajectory], device: torch.device) -> "Batch":
         samples: list[list[Sample]] = []
         numbers, logprobs, versions = list[int](), list[float](), list[int]()
-        for number, episode in enumerate(episodes):
+        for number, trajectory in enumerate(trajectories):
             samples.append([])
-            for row in episode.trajectory.rows():
+            for row in trajectory.rows():
                 samples[-1].append(Sample(row, first=len(numbers)))
                 numbers += [number] * len(row.positions)
                 logprobs += row.logprobs

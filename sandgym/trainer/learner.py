@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sandgym.errors import RunError
 from sandgym.policy.engine import derive_seed
-from sandgym.records import Episode, Group
-from sandgym.trainer.advantages import group_advantages, trainable
+from sandgym.records import Group
+from sandgym.trainer.advantages import trainable
 from sandgym.trainer.batch import Batch
 from sandgym.trainer.config import Algorithm, Recipe
 from sandgym.trainer.losses import episode_mean
@@ -22,6 +22,7 @@ from sandgym.trainer.network import Network, ValueHead
 from sandgym.trainer.objective import Objective
 from sandgym.trainer.packing import Sample
 from sandgym.trainer.scoring import Scorer
+from sandgym.trainer.trees import credited
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +79,15 @@ class Learner:
     def _update(self, groups: Sequence[Group], version: int, check_gap: GapCheck) -> dict[str, float]:
         recipe, config = self._recipe, self._recipe.learner
         chosen = [trainable(group, recipe.algorithm) for group in groups]
-        batch = Batch.of([episode for episodes in chosen for episode in episodes], self.network.model.device)
+        parts = [part for episodes in chosen for part in credited(episodes, recipe.loss.advantage)]
+        batch = Batch.of([trajectory for trajectory, _ in parts], self.network.model.device)
         if not len(batch.episode):  # Adam's momentum alone must not move the weights
             return {"logprob_gap": check_gap([]), "grad_norm": 0.0, "trained_tokens": 0}
         objective = Objective(batch, recipe)
         # With a single update, its own pass gives the old log-probs, unless whole episodes are needed first.
         ahead = config.epochs * config.mini_batches > 1 or recipe.rho.level == "sequence" or self._valuing is not None
-        self._prepare(batch, objective, chosen, ahead)
+        rewards = [episode.reward or 0.0 for episodes in chosen for episode in episodes]
+        self._prepare(batch, objective, rewards if self._valuing else [advantage for _, advantage in parts], ahead)
 
         rng = random.Random(derive_seed(recipe.seed, "mini-batches", version))
         metrics: dict[str, float] = {"trained_tokens": len(batch.episode), "packed_tokens": 0, "skipped_updates": 0}
@@ -109,10 +112,9 @@ class Learner:
             metrics |= {"loss": statistics.fmean(losses), "grad_norm": statistics.fmean(norms)}
         return metrics | objective.metrics()
 
-    def _prepare(self, batch: Batch, objective: Objective, groups: list[list[Episode]], ahead: bool) -> None:
-        """Give `objective` all that stays fixed through the step."""
+    def _prepare(self, batch: Batch, objective: Objective, scores: list[float], ahead: bool) -> None:
+        """Give `objective` all that stays fixed through the step. `scores` are advantages, or for a critic rewards."""
         samples = [sample for rows in batch.samples for sample in rows]
-        rewards = [[episode.reward or 0.0 for episode in episodes] for episodes in groups]
         if self._recipe.loss.kl:
             with self.network.adapters.disable_adapter() if self.network.adapters else nullcontext():
                 objective.reference, _ = self._score(self._reference, batch, samples)
@@ -120,10 +122,9 @@ class Learner:
             logprobs, values = self._score(self.scorer, batch, samples)
             objective.note_old(batch.index(samples), logprobs)
         if self._valuing:
-            objective.note_values(values, [reward for group in rewards for reward in group])
+            objective.note_values(values, scores)
         else:
-            advantages = [a for group in rewards for a in group_advantages(group, self._recipe.loss.advantage)]
-            objective.advantages = objective.old.new_tensor(advantages)[batch.episode]
+            objective.advantages = objective.old.new_tensor(scores)[batch.episode]
 
     def _accumulate(self, batch: Batch, objective: Objective, samples: list[Sample], ahead: bool) -> tuple[float, int]:
         """Add a mini-batch's gradient. Returns its loss, and the tokens computed."""

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 import pytest
 from helpers import SMOL, block, cli, scripted_policy, write_task
+from test_gateway import CLIENT
 
 from sandgym import ConfigError
 from sandgym.loops.config import load_config
@@ -96,6 +97,13 @@ async def test_a_scripted_episode_has_the_same_tokens_as_under_the_embedded_loop
     assert output.response_logprobs == [-0.5 * sampled for sampled in output.response_mask]
     assert 0 in output.response_mask and output.response_mask[-1] == 1  # though `ls` printed something last
     assert (output.reward_score, output.num_turns, output.extra_fields["max_global_steps"]) == (1, 3, 0)
+
+
+async def test_an_external_program_trains_through_the_gateway(config, tokenizer):
+    program = f"{CLIENT}ask('a', ask('a'), 'b'); open('worked', 'w')"
+    config["agent"] = {"name": "external", "command": 'python3 -c "$PROGRAM"', "env": {"PROGRAM": program}}
+    group = await (await worker_of(config, Server(tokenizer, ["one", "two"])))(0)
+    assert sorted(rewards(group)) == [0, 0, 1, 1] and {sum(row.response_mask) for [row] in group} == {4}
 
 
 async def test_rows_keep_within_verls_lengths(config, tokenizer):

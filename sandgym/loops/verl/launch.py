@@ -90,7 +90,7 @@ def _context(config: Config, dry_run: bool) -> int:
 
     name = config.model or ""
     shape = models.load_shape(name)
-    models.make_template(name, models.load_tokenizer(name), shape, config.template_options)
+    models.make_template(name, models.load_tokenizer(name), shape, config.template_options, config.renderer)
     return models.usable_context(name, shape, config.limits.context)
 
 

@@ -121,7 +121,9 @@ class Worker:
         rollouts = Rollouts(config, shares=shares)
         tasks, held_out = await rollouts.for_training()
         template = await asyncio.to_thread(
-            lambda: models.make_template(model, tokenizer, models.load_shape(model), config.template_options)
+            lambda: models.make_template(
+                model, tokenizer, models.load_shape(model), config.template_options, config.renderer
+            )
         )
         return cls(config, rollouts, template, tasks, {task.id: task for task in held_out})
 

@@ -26,7 +26,7 @@ from sandgym.providers.waits import stopwatch
 INLINE_BYTES = 40_000  # a command line holds 128 KB
 RELAY_FILES = """
     errors.py providers/base.py providers/archive.py providers/output.py providers/processes.py providers/shell.py
-    providers/supervisor.sh providers/docker/container.py providers/boat/relay.py
+    providers/snapshots.py providers/supervisor.sh providers/docker/container.py providers/boat/relay.py
 """
 # The lock makes it safe to send twice. As root, the relay can delete whatever a build leaves behind.
 START_RELAY = f"""

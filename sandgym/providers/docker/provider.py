@@ -23,7 +23,9 @@ from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.recipe import platform_of
 from sandgym.providers.once import Once
 from sandgym.providers.owner import OWNER_KEY, is_dead, own_label
+from sandgym.providers.processes import to_the_end
 from sandgym.providers.shell import StreamShell, graded_in_place
+from sandgym.providers.snapshots import SavedFiles
 
 
 class DockerProvider(Provider):
@@ -36,7 +38,7 @@ class DockerProvider(Provider):
         self._cleanup = AsyncExitStack()
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
-        return replace(CAPABILITIES, compose=True, switches_network=not spec.compose)
+        return replace(CAPABILITIES, compose=True, switches_network=not spec.compose, snapshots=not spec.compose)
 
     async def check(self, spec: SandboxSpec) -> list[str]:
         warnings = await super().check(spec)
@@ -61,13 +63,27 @@ class DockerProvider(Provider):
                 connection, workdir = await stack.enter_async_context(services.running(engine, project, spec, images))
                 yield graded_in_place(partial(StreamShell, connection, workdir))
             else:
-                settings = container_settings(
-                    spec, images["main"], await self._bridge.network_for(spec), engine.info["NCPU"]
-                )
-                name = f"sandgym-{secrets.token_hex(8)}"
-                connection = await stack.enter_async_context(run_container(engine, name, settings))
-                shell_of = partial(StreamShell, connection, workdir_of(spec, images["main"]))
-                yield graded_in_place(shell_of, await self._bridge.switch_for(name, spec))
+                yield await stack.enter_async_context(self._container(spec, images["main"]))
+
+    @asynccontextmanager
+    async def _container(self, spec: SandboxSpec, image: Image) -> AsyncIterator[Sandbox]:
+        engine, _ = await self._connect()
+        settings = container_settings(spec, image, await self._bridge.network_for(spec), engine.info["NCPU"])
+        name = f"sandgym-{secrets.token_hex(8)}"
+
+        async def remove(saved: str) -> None:
+            with suppress(ProviderError):  # it has our label, so a sweep will
+                await engine.call(engine.api.remove_image, saved, force=True, noprune=True)
+
+        async def save() -> SavedFiles | None:
+            if (await engine.call(engine.api.inspect_container, name))["Mounts"]:  # a commit leaves volumes out
+                return None
+            saved = (await to_the_end(engine.call(engine.api.commit, name, pause=False)))["Id"]
+            return SavedFiles(partial(self._container, spec, replace(image, name=saved)), partial(remove, saved))
+
+        async with run_container(engine, name, settings) as connection:
+            shell_of = partial(StreamShell, connection, workdir_of(spec, image))
+            yield graded_in_place(shell_of, await self._bridge.switch_for(name, spec), save)
 
     async def images(self, spec: SandboxSpec) -> dict[str, Image]:
         """By service. The agent's is `main`."""
@@ -82,6 +98,12 @@ class DockerProvider(Provider):
         api, ours, removed = engine.api, {"label": OWNER_KEY}, []
         kinds: list[tuple[str, Any, str, Any]] = [
             ("container", await engine.call(api.containers, all=True, filters=ours), "Id", engine.remove),
+            (
+                "snapshot",
+                await engine.call(api.images, all=True, filters=ours),
+                "Id",
+                partial(engine.call, api.remove_image),
+            ),
             (
                 "network",
                 await engine.call(api.networks, filters=ours),

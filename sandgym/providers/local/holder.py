@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from sandgym.errors import ProviderError
 from sandgym.providers.local.host import Host
@@ -53,6 +54,18 @@ class Holder:
 
     async def run(self, *argv: str) -> str:
         return await run([*self.entry(), *argv], env=bare_environment())
+
+    async def pack(self, folder: str, archive: IO[bytes]) -> None:
+        await self._tar(">", archive, "--create", "--sparse", "--format=posix", "-C", folder, ".")
+
+    async def unpack(self, archive: IO[bytes], folder: str) -> None:
+        await self._tar("<", archive, "--extract", "--same-permissions", "-C", folder)
+
+    async def _tar(self, direction: str, archive: IO[bytes], *arguments: str) -> None:
+        # The file is opened anew, so that several can read it at once. An overlay keeps deletions in attributes.
+        redirect = f'exec "$@" {direction}/proc/{os.getpid()}/fd/{archive.fileno()}'
+        tar = ["tar", "--file=-", "--numeric-owner", "--xattrs", "--xattrs-include=user.*", *arguments]
+        await run(["/bin/sh", "-c", redirect, "sh", *self.entry(), *tar], env=bare_environment())
 
     async def answers(self) -> bool:
         assert self.process.stdin and self.process.stdout

@@ -58,8 +58,8 @@ def holder_of_host_tools(host: Host, spec: SandboxSpec) -> list[str]:
     return [*args, *_tmpfs(host, "/box", spec.storage_mb)]
 
 
-def furnish_host_tools(holder: Holder, workdir: str) -> None:
-    """Fill in what the host's tools expect to find, before anything runs."""
+def furnish_host_tools(holder: Holder, workdir: str, *, empty: bool) -> None:
+    """Fill in what the host's tools expect to find, before anything runs. With `empty`, /box is left for a snapshot."""
     for name, text in (NETWORK_ETC | USERS_ETC).items():
         _write(holder.root / "etc" / name, text, 0o644)
     for name in ("python", "python3"):
@@ -69,7 +69,7 @@ def furnish_host_tools(holder: Holder, workdir: str) -> None:
         else:
             python = f"{EXTRAS}/python"
             _write(shim, f'#!/bin/sh\nLD_LIBRARY_PATH={python}/lib exec {python}/bin/python3 "$@"\n', 0o755)
-    for folder in (workdir, "/root", "/tmp", "/logs/agent", "/logs/artifacts", "/logs/verifier"):
+    for folder in ["/"] if empty else (workdir, "/root", "/tmp", "/logs/agent", "/logs/artifacts", "/logs/verifier"):
         path = holder.root / "box"
         for part in ("", *Path(folder).parts[1:]):
             path /= part

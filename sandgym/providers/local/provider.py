@@ -1,10 +1,14 @@
 """The `local` provider: a holder, and inside it the agent's shell and the grader's as siblings."""
 
+import asyncio
+import logging
 import os
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import PurePosixPath
+from typing import IO
 
 from sandgym.errors import ConfigError, ProviderError, SandboxError
 from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, Network, Provider, Sandbox, SandboxSpec
@@ -17,9 +21,12 @@ from sandgym.providers.local.holder import Holder, hold
 from sandgym.providers.local.host import inspect_host, namespace_advice
 from sandgym.providers.local.network import public_network, why_no_public_network
 from sandgym.providers.local.room import Room
-from sandgym.providers.local.store import Rootfs, Store
+from sandgym.providers.local.store import UPPER, Rootfs, Store
 from sandgym.providers.processes import to_the_end
 from sandgym.providers.shell import ShellSandbox
+from sandgym.providers.snapshots import SavedFiles
+
+log = logging.getLogger(__name__)
 
 HOST_TOOLS = Image("", mounts.HOST_TOOLS_ENV, DEFAULT_WORKDIR, "", [])
 GET_SUBORDINATE_IDS = (
@@ -49,6 +56,7 @@ class LocalProvider(Provider):
             processes="pids" in host.cgroups or host.counts_processes_apart,
             cpus="cpu" in host.cgroups,
             storage=host.can_size_tmpfs and not spec.has_image,
+            snapshots=True,
         )
 
     async def check(self, spec: SandboxSpec) -> list[str]:
@@ -72,16 +80,17 @@ class LocalProvider(Provider):
         return warnings
 
     @asynccontextmanager
-    async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+    async def open(self, spec: SandboxSpec, archive: IO[bytes] | None = None) -> AsyncIterator[Sandbox]:
+        """`archive` is what an earlier sandbox had written."""
         async with AsyncExitStack() as stack:
             try:
-                room = await self._build_room(spec, stack)
+                room = await self._build_room(spec, stack, archive)
                 switch = partial(_switch, room.holder, await stack.enter_async_context(AsyncExitStack()))
                 await switch(spec.network)
                 shell = await stack.enter_async_context(room.agent())
             except (OSError, SandboxError) as error:  # no agent has acted yet
                 raise ProviderError(f"could not start a sandbox: {error}") from error
-            yield ShellSandbox(shell, room.grader, switch)
+            yield ShellSandbox(shell, room.grader, switch, partial(self._save, room))
 
     async def rootfs(self, spec: SandboxSpec) -> Rootfs:
         return await self._catalog.image(await self._recipes.of(spec), spec.build_seconds)
@@ -93,7 +102,17 @@ class LocalProvider(Provider):
         await self._catalog.close()
         self._store.close()
 
-    async def _build_room(self, spec: SandboxSpec, stack: AsyncExitStack) -> Room:
+    async def _save(self, room: Room) -> SavedFiles | None:
+        archive = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, so it goes with us however we end)
+        try:
+            await room.holder.pack(UPPER if room.spec.has_image else "/box", archive)
+        except ProviderError as error:  # as for a path that the agent made too long
+            log.debug("no snapshot: %s", error)
+            archive.close()
+            return None
+        return SavedFiles(partial(self.open, room.spec, archive), partial(asyncio.to_thread, archive.close))
+
+    async def _build_room(self, spec: SandboxSpec, stack: AsyncExitStack, archive: IO[bytes] | None) -> Room:
         rootfs = await self.rootfs(spec) if spec.has_image else None
         cgroup = cgroups.Cgroup(self._host.cgroups, spec)
         stack.push_async_callback(lambda: to_the_end(cgroup.remove()))
@@ -103,10 +122,14 @@ class LocalProvider(Provider):
                 raise ProviderError(
                     f"the image's USER needs subordinate ids: use provider=docker, or {GET_SUBORDINATE_IDS}"
                 )
-            return Room(await stack.enter_async_context(self._store.overlay(rootfs)), cgroup, spec, rootfs.image)
+            return Room(
+                await stack.enter_async_context(self._store.overlay(rootfs, archive)), cgroup, spec, rootfs.image
+            )
         holder = await stack.enter_async_context(hold(self._host, mounts.holder_of_host_tools(self._host, spec)))
         room = Room(holder, cgroup, spec, HOST_TOOLS)
-        mounts.furnish_host_tools(holder, room.workdir)
+        mounts.furnish_host_tools(holder, room.workdir, empty=bool(archive))
+        if archive:
+            await holder.unpack(archive, "/box")
         return room
 
     async def _obtain(self, recipe: Recipe, seconds: float) -> Rootfs:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import IO
 
 from sandgym.errors import ProviderError
 from sandgym.providers.images.builders import Builder, Image
@@ -18,6 +19,8 @@ from sandgym.providers.local.holder import Holder, give_to_sandbox, hold
 from sandgym.providers.local.host import Host
 from sandgym.providers.owner import OWNER_KEY, is_dead, own_label
 from sandgym.providers.processes import run, to_the_end
+
+UPPER = "/layer/upper"
 
 _numbers = itertools.count()
 
@@ -83,13 +86,15 @@ class Store:
             await to_the_end(self._remove(folder))
 
     @asynccontextmanager
-    async def overlay(self, rootfs: Rootfs) -> AsyncIterator[Holder]:
-        """A holder with a writable layer over `rootfs` at /box."""
+    async def overlay(self, rootfs: Rootfs, archive: IO[bytes] | None) -> AsyncIterator[Holder]:
+        """A holder with a writable layer over `rootfs` at /box. `archive` is of an earlier layer."""
         async with self.scratch("layer", "layer/upper", "layer/work") as folder:
             view = ["--ro-bind", str(rootfs.path), "/lower", "--bind", str(folder / "layer"), "/layer"]
             async with hold(self._host, [*mounts.workshop(self._host), *view], several_users=True) as holder:
+                if archive:
+                    await holder.unpack(archive, UPPER)
                 # Volatile, or each unmount would wait for the whole disk to sync.
-                options = "lowerdir=/lower,upperdir=/layer/upper,workdir=/layer/work,userxattr,volatile"
+                options = f"lowerdir=/lower,upperdir={UPPER},workdir=/layer/work,userxattr,volatile"
                 try:
                     await holder.run("mount", "--no-mtab", "-t", "overlay", "-o", options, "overlay", "/box")
                 except ProviderError as error:

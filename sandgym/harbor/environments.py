@@ -1,7 +1,4 @@
-"""sandgym's sandboxes as Harbor environments, for Harbor's own trials and agents.
-
-harbor run --path TASK --agent oracle --env sandgym.harbor:LocalEnvironment
-"""
+"""Harbor's environment interface, over one of our sandboxes."""
 
 import asyncio
 import json
@@ -9,8 +6,8 @@ import posixpath
 import re
 import secrets
 import shlex
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,12 +17,10 @@ from harbor.environments.capabilities import EnvironmentCapabilities, Environmen
 from sandgym.envs.harbor import COMPOSE_FILES
 from sandgym.errors import ProviderError, SandboxError
 from sandgym.plugins import Choice
-from sandgym.providers.base import ROOT_USERS, Executable, SandboxSpec
+from sandgym.providers.base import ROOT_USERS, Executable, Sandbox, SandboxSpec
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.processes import to_the_end
 from sandgym.providers.router import Router
-
-__all__ = ["BoatEnvironment", "LocalEnvironment"]
 
 OUTPUT_BYTES, FILE_BYTES = 2**25, 2**30
 
@@ -35,6 +30,7 @@ _providers: dict[tuple[asyncio.AbstractEventLoop, str], tuple[Router, asyncio.Ta
 
 class _Environment(BaseEnvironment):  # type: ignore[misc]
     provider: ClassVar[str]
+    _box: Sandbox
 
     def __init__(
         self, *args: Any, images: Mapping[str, Any] | None = None, options: Mapping[str, Any] | None = None, **more: Any
@@ -88,6 +84,21 @@ class _Environment(BaseEnvironment):  # type: ignore[misc]
         if not build and self.environment_dir.is_dir() and self._enable_environment_dir_upload:
             await self.upload_dir(self.environment_dir, self._box.workdir)
 
+    @asynccontextmanager
+    async def attached(self, box: Sandbox, user: str | None) -> AsyncIterator[None]:
+        """In place of `start` and `stop`, for an episode's own sandbox, whose shell is `user`'s."""
+        self._box, self._user, self.default_user = box, user, user
+        try:
+            yield
+        finally:
+            await to_the_end(self._become(user))
+
+    async def _become(self, user: str | None) -> None:
+        if user != self._user:
+            self._user = ""  # nobody, if this fails
+            await self._box.become(user)
+            self._user = user
+
     async def stop(self, delete: bool) -> None:
         await to_the_end(self._stack.aclose())
 
@@ -109,10 +120,7 @@ class _Environment(BaseEnvironment):  # type: ignore[misc]
             f"( ( ({script}); printf '\\n{marker} %d\\n' $?) 2>&1 | (sed '/^{marker} /q'; cat <&0 &>/dev/null &); :)"
         )
         async with self._turn:
-            if (wanted := None if user is None else "root" if str(user) in ROOT_USERS else str(user)) != self._user:
-                self._user = ""  # nobody, if this fails
-                await self._box.become(wanted)
-                self._user = wanted
+            await self._become(None if user is None else "root" if str(user) in ROOT_USERS else str(user))
             result = await self._box.exec(script, timeout=timeout_sec, limit=OUTPUT_BYTES)
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint for one episode, which records what the policy samples for it."""
