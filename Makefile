@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-docker test-vllm test-verl test-harbor test-install lint bench
+.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-docker test-vllm test-verl test-harbor test-viewer test-install soak lint bench
 
 setup: bubblewrap .venv/installed
 
@@ -35,7 +35,10 @@ test: setup
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 test-docker: setup
-	scripts/docker-lab.sh $(BIN)/pytest -m docker
+	scripts/docker-lab.sh $(BIN)/pytest -m 'docker and not soak'
+
+soak: setup
+	scripts/docker-lab.sh $(BIN)/pytest -m soak -rP
 
 test-vllm: setup vllm model
 	scripts/offline.sh $(BIN)/pytest -m vllm tests/vllm_suite
@@ -43,13 +46,17 @@ test-vllm: setup vllm model
 # verl pins an older transformers, so this also tries the trainer and the engine on that.
 test-verl: setup model
 	test -x $(LAB)/verl/bin/pip || $(BIN)/python -m venv $(LAB)/verl
-	$(LAB)/verl/bin/pip install --quiet --constraint scripts/verl-constraints.txt --editable '.[contract,verl]' \
-		boat-sdk hypothesis pytest-timeout
+	$(LAB)/verl/bin/pip install --quiet --no-compile --constraint scripts/verl-constraints.txt --editable '.[contract,verl]' \
+		boat-sdk hypothesis pytest-timeout trl
 	scripts/docker-lab.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
 
 test-harbor: setup model
 	scripts/harbor-venv.sh $(LAB)/harbor
 	scripts/docker-lab.sh $(LAB)/harbor/bin/python -m pytest -m harbor tests/harbor_suite
+
+test-viewer: setup model
+	command -v chromium >/dev/null || scripts/system-install.sh chromium fonts-dejavu-core
+	scripts/offline.sh $(BIN)/pytest -m browser tests/test_viewer_page.py
 
 test-install: setup
 	$(BIN)/pytest -m install
@@ -63,3 +70,4 @@ lint: .venv/installed
 bench: setup
 	$(BIN)/python benchmarks/episode.py
 	scripts/docker-lab.sh $(BIN)/python benchmarks/containers.py
+	$(BIN)/python benchmarks/viewer.py

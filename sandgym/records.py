@@ -35,6 +35,8 @@ class Turn:
     observation: str
     exit_code: int | None
     attempt: int = 0
+    step: int = 0
+    reply: int | None = None  # the segment of the latest reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,8 @@ class Segment:
     text: str
     logprobs: tuple[float, ...] | None = None
     versions: tuple[int, ...] | None = None
+    messages: tuple[Message, ...] = ()  # what it stands for, unless it is a reply of plain text
+    tools: tuple[ToolSpec, ...] = ()  # where a conversation begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +78,9 @@ class Trajectory:
 
     def rows(self) -> list[Row]:
         """One row a leaf. A sampled segment that several leaves share carries loss in the first only."""
-        parents = {segment.parent for segment in self.segments}
         claimed: set[int] = set()
         rows = []
-        for leaf in range(len(self.segments)):
-            if leaf in parents:
-                continue
+        for leaf in self._leaves():
             ids: list[int] = []
             positions: list[int] = []
             logprobs: list[float] = []
@@ -95,6 +96,18 @@ class Trajectory:
             if positions:
                 rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs), tuple(versions)))
         return rows
+
+    def messages(self, segment: int) -> list[Message]:
+        """The conversation up to the end of `segment`."""
+        path = [self.segments[index] for index in self._path(segment)]
+        return [message for part in path for message in part.messages or [Message("assistant", part.text)]]
+
+    def conversations(self) -> list[tuple[list[Message], tuple[ToolSpec, ...]]]:
+        """The messages and the tools of each leaf."""
+        return [(self.messages(leaf), self.segments[self._path(leaf)[0]].tools) for leaf in self._leaves()]
+
+    def _leaves(self) -> list[int]:
+        return sorted(set(range(len(self.segments))) - {segment.parent for segment in self.segments})
 
     def _path(self, index: int | None) -> list[int]:
         path = []
@@ -131,6 +144,7 @@ class Episode:
     named_rewards: dict[str, float] = field(default_factory=dict)
     grader_output: str = ""
     retries: int = 0
+    instructions: tuple[str, ...] = ()
     turns: tuple[Turn, ...] = ()
     trajectory: Trajectory = Trajectory()
     branch: tuple[Stretch, ...] = ()

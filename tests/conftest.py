@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -26,6 +27,16 @@ def provider():
 def own_directory(tmp_path, monkeypatch):
     """Runs with no --out land in the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """For the viewer's indexes."""
+    monkeypatch.setenv(
+        "HF_HOME",
+        os.environ.get("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface"),
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")

@@ -122,6 +122,7 @@ def test_a_branched_run_learns_from_its_shared_turns(tiny_folder):
         ({"loss": {"policy": "gspo"}}, "gspo"),
         ({"trainer": "verl"}, "trainer=verl"),
         ({"agent": {"name": "external", "command": "x"}}, "'external' has state"),
+        ({"attempts": 2}, "attempts=2"),
         ({"group_size": 6}, "8 leaves"),
     ],
 )

@@ -34,9 +34,10 @@ def test_json_has_an_episode_a_line_and_matches_the_run_folder(tmp_path):
         "outcome": "ok",
         "reward": 1,
     }
+    place = {"attempt": 0, "step": 0, "reply": None}
     assert episodes[0]["turns"] == [
-        {"action": "echo hi", "observation": "hi\n", "exit_code": 0},
-        {"action": "touch done; exit 4", "observation": "", "exit_code": 4},
+        {"action": "echo hi", "observation": "hi\n", "exit_code": 0, **place},
+        {"action": "touch done; exit 4", "observation": "", "exit_code": 4, **place},
     ]
     assert json_lines((tmp_path / "o/episodes.jsonl").read_text()) == episodes
     again = cli("run", "--config", "o/config.yaml", "--json", "per_task=1")

@@ -51,7 +51,11 @@ async def test_the_model_sees_each_result_and_submits(tokenizer):
     policy = scripted_policy(tokenizer, [block("echo hi; false"), block("touch done"), block("submit")])
     episode = await play(make_task(), BashAgent(), policy)
     assert ending(episode) == ("ok", "done", 1)
-    assert episode.turns == (Turn("echo hi; false", "hi\n", 1), Turn("touch done", "", 0), Turn("submit", "", None))
+    assert episode.turns == (
+        Turn("echo hi; false", "hi\n", 1, reply=1),
+        Turn("touch done", "", 0, reply=3),
+        Turn("submit", "", None, reply=5),
+    )
     assert "user\nhi\n[exit code 1]<|im_end|>" in tokenizer.decode(episode.trajectory.rows()[0].ids)
 
 
@@ -59,7 +63,7 @@ async def test_a_malformed_reply_is_an_observation(tokenizer):
     malformed = ['{"name": "ba', "null", "[1, 2]", '{"arguments": {}}', "```bash\nls", ""]
     policy = scripted_policy(tokenizer, [*malformed, block("touch done"), block("submit")])
     episode = await play(make_task(), BashAgent(), policy)
-    assert episode.turns[:6] == (Turn(None, NO_COMMAND, None),) * 6
+    assert episode.turns[:6] == tuple(Turn(None, NO_COMMAND, None, reply=2 * n + 1) for n in range(6))
     assert ending(episode) == ("ok", "done", 1)
 
 

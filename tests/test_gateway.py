@@ -71,8 +71,9 @@ async def test_an_episodes_secret_dies_with_it_and_bad_requests_are_refused(toke
 good = {{"messages": [{{"role": "user", "content": "a"}}]}}
 print(post(good, {first.turns[-1].observation.strip()!r}), post([]), post({{**good, "n": 2}}))
 print(post(good, **{{"Content-Length": "99999999"}}), ask({{"role": "user", "content": [{{"type": "image_url"}}]}}))
+ask("a")
 """
-    episode = await external(program, scripted_policy(tokenizer, []))
+    episode = await external(program, scripted_policy(tokenizer, ["1"]))
     assert episode.turns[-1].observation.split() == ["401", "400", "400", "413", "400"]
 
 
@@ -103,12 +104,22 @@ async def test_whose_fault_it_is(tokenizer):
     policy = scripted_policy(tokenizer, ["1"] * 9)
     broken = await play(make_task(), ExternalAgent(command="no-such-agent"), policy)
     assert broken.outcome == "aborted" and "command not found" in broken.reason
+    assert (await play(make_task(), ExternalAgent(command="no-such-agent | cat"), policy)).outcome == "aborted"
+    silent = await play(make_task(), ExternalAgent(command="sleep 99", idle_seconds=1), policy)
+    assert (silent.outcome, silent.reason) == ("policy_limit", "time")
     stranded = await play(make_task(), ExternalAgent(command="true", python="python9"), policy)
     assert stranded.outcome == "aborted" and "agent.python" in stranded.reason
     for wreck in ("os.kill(os.getppid(), 9)", "os.system('rm -r /dev/shm/.[0-9a-f]*; sleep 99')", "1 / 0"):
         assert (await external(f"ask('a'); {wreck}", policy)).reward == 0
     policy.engine.generate = None
     assert (await external("ask('a'); ask('b')", policy)).outcome == "aborted"
+
+
+async def test_a_program_that_gives_up_on_a_slow_engine_is_not_graded(tokenizer, monkeypatch):
+    monkeypatch.setattr("sandgym.agents.gateway.session.PATIENCE_SECONDS", 0.5)
+    policy = scripted_policy(tokenizer, ["1"], delay=60)
+    episode = await external("import socket; socket.setdefaulttimeout(2); ask('a')", policy)
+    assert episode.outcome == "aborted" and "raise its timeout" in episode.reason
 
 
 VALUES = st.recursive(

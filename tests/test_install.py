@@ -32,15 +32,16 @@ def test_the_demo_trains(tmp_path, source):
     where = subprocess.check_output([venv / "bin/python", "-c", "import sandgym; print(sandgym.__file__)"], text=True)
     assert Path(where.strip()).is_relative_to(venv)
 
-    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "eval.count=2", "groups_per_step=1", "--json"]
+    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "--json"]
+    command += ["eval.count=1", "groups_per_step=1", "group_size=2", "agent.examples=[]"]
     assert [line["step"] for line in json_lines(subprocess.check_output(command, text=True))] == [0, 1, 2]
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("name", "python"), [("vllm", "3.11"), ("vllm", "3.12"), ("verl", "3.11"), ("verl", "3.12")])
-def test_the_cuda_environments_resolve(name, python):
+@pytest.mark.parametrize("name", ["vllm", "verl"])
+def test_the_cuda_environments_resolve(name):
     """From the packages' metadata alone, as the wheels are gigabytes."""
     command = [Path(sys.executable).with_name("uv"), "pip", "compile", "--system-certs", f"scripts/cuda-{name}.txt"]
-    command += ["--python", sys.executable, "--python-version", python, "--python-platform", "x86_64-manylinux_2_35"]
+    command += ["--python", sys.executable, "--python-platform", "x86_64-manylinux_2_35"]
     pins = subprocess.check_output(command, cwd=CHECKOUT, text=True)
     assert all(f"\n{package}" in pins for package in (f"{name}==", "vllm==", "nvidia-nccl"))

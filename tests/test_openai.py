@@ -71,4 +71,4 @@ async def test_a_wrong_key_stops_the_run(play):
 
 def test_training_is_refused_with_the_reason():
     with pytest.raises(sandgym.ConfigError, match=r"openai cannot train.*exact tokens"):
-        sandgym.train("demo", dtype="auto", engine={"name": "openai", "url": "http://127.0.0.1:9/v1"})
+        sandgym.train("demo", engine={"name": "openai", "url": "http://127.0.0.1:9/v1"})

@@ -68,6 +68,7 @@ async def test_calls_with_odd_spacing_and_reasoning_make_one_exact_row(policy_of
         ('<tool_call>\n{"arguments": {}}\n</tool_call>', "malformed"),
         ('<tool_call>\n{"name": "shell", "arguments": 3}\n</tool_call>', "malformed"),
         (call("shel"), "no tool"),
+        (call("\ud83d"), "no tool"),
         (call("shell", command=1), "Bad arguments: command"),
         (call("view", path="a", page=2), "Bad arguments: page"),
         ("Hello.", "No tool call"),
@@ -106,13 +107,14 @@ async def test_an_edit_changes_one_exact_place_or_nothing(tokenizer):
 async def divide(env, a: float, b: float = 1):
     """Divide, and note it."""
     await env.sandbox.upload({"done": ""}, ".")
-    return a / b
+    return a / b if a else await env.sandbox.download("/etc/passwd", limit=1)
 
 
 async def test_a_users_own_tool_is_described_and_its_errors_are_observations(tokenizer):
-    policy = scripted_policy(tokenizer, [call("divide", a=1, b=0), call("divide", a=3), SUBMIT])
+    policy = scripted_policy(tokenizer, [call("divide", a=1, b=0), call("divide", a=3), call("divide", a=0), SUBMIT])
     episode = await play(make_task(), ToolsAgent(tools="test_tools:divide"), policy)
     assert "ZeroDivisionError" in episode.turns[0].observation and episode.turns[1].observation == "3.0"
+    assert episode.outcome == "ok" and "larger than" in episode.turns[2].observation
     assert episode.reward == 1 and '"Divide, and note it."' in episode.trajectory.segments[0].text
     with pytest.raises(ConfigError, match="async def"):
         ToolsAgent(tools=["os:getcwd"])

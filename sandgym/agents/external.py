@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import math
 import secrets
 import shlex
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from sandgym.agents.gateway import relay
 from sandgym.agents.gateway.session import MODEL, Session
@@ -19,13 +21,13 @@ from sandgym.providers.processes import to_the_end
 from sandgym.records import Turn
 from sandgym.settings import Settings
 
-IDLE_SECONDS, STEP_SECONDS = 20, 60
+POLL_SECONDS, STEP_SECONDS = 20, 60
 MOST_AT_ONCE = 32
 
 # It prints the next event, or nothing, between two of the folder's name. The bell wakes it.
 NEXT_EVENT = """(cd {folder} && exec 3<>bell || exit; end=$((SECONDS + {seconds}))
 until set -- *.event; [[ -e $1 ]]; do
-    [[ -e /proc/$(<pid) || -e exit.event ]] || exit
+    [[ -e pid && -e /proc/$(<pid) || -e exit.event ]] || exit
     ((SECONDS < end)) || {{ echo {folder}{folder}; exit; }}; read -t 0.5 <&3
 done; echo {folder}; cat "$1"; rm "$1"; echo {folder})"""
 
@@ -44,6 +46,8 @@ class ExternalAgent(Settings):
     command: str = Field(min_length=1)
     """It finds the task in $SANDGYM_INSTRUCTION, and the gateway in OpenAI's usual variables."""
     env: Mapping[str, str] = Field(default_factory=dict)
+    idle_seconds: PositiveFloat = 600
+    """With no request for so long, its time is up."""
     python: str = "python3"
     """In the sandbox, for the relay."""
 
@@ -52,10 +56,11 @@ class ExternalAgent(Settings):
         answering: dict[asyncio.Task[relay.Answer], int] = {}
         try:
             await self._start(env, session, folder)
-            end = await _carry(env, session, folder, answering)
+            end = await _carry(env, session, folder, answering, self.idle_seconds)
+            session.check_not_kept_waiting()
         except BaseException:
             with suppress(SandboxError, ProviderError):  # or it would work on during the grading
-                stop = f"(p=$(<{folder}/pid); kill $p; while [[ -e /proc/$p ]]; do sleep 0.01; done) &>/dev/null"
+                stop = f"(p=$(<{folder}/pid); kill $p && while [[ -e /proc/$p ]]; do sleep 0.01; done) &>/dev/null"
                 await to_the_end(env.sandbox.exec(stop, timeout=5))
             raise
         finally:
@@ -63,7 +68,7 @@ class ExternalAgent(Settings):
             for task in answering:
                 task.cancel()
             await asyncio.gather(*answering, return_exceptions=True)
-        if end.status and not (session.replies or session.overflowed or env.turns):
+        if not env.turns:
             raise ProviderError(f"agent.command exited with {end.status} before any reply: {end.output.strip()[-400:]}")
         env.record(Turn(self.command, end.output, end.status))
         if session.overflowed:
@@ -84,14 +89,19 @@ class ExternalAgent(Settings):
             raise (SandboxError if env.turns else ProviderError)(f"{why}; add it to the image, or set agent.python")
 
 
-async def _carry(env: Env, session: Session, folder: str, answering: dict[asyncio.Task[relay.Answer], int]) -> _Event:
+async def _carry(
+    env: Env, session: Session, folder: str, answering: dict[asyncio.Task[relay.Answer], int], idle: float
+) -> _Event:
     """Requests out and replies in, until the program ends. The shell takes one command at a time, so this polls."""
-    pause = 0.0
+    pause, deadline = 0.0, time.monotonic() + idle
     while True:
         if answering:  # a further request may come meanwhile, but seldom does
             await asyncio.wait(
                 answering, timeout=(pause := min(2, pause * 2 or 0.1)), return_when=asyncio.FIRST_COMPLETED
             )
+            deadline = time.monotonic() + idle
+        if time.monotonic() > deadline:
+            raise PolicyLimit("time")
         if session.ended.done():
             raise session.ended.result()
         command = ""
@@ -100,7 +110,7 @@ async def _carry(env: Env, session: Session, folder: str, answering: dict[asynci
             command += f"printf %s {shlex.quote(json.dumps(task.result()))} >{reply}~; mv {reply}~ {reply}\n"
         if len(answering) >= MOST_AT_ONCE:
             continue
-        command += NEXT_EVENT.format(folder=folder, seconds=0 if answering else IDLE_SECONDS)
+        command += NEXT_EVENT.format(folder=folder, seconds=0 if answering else min(POLL_SECONDS, math.ceil(idle)))
         result = await env.sandbox.exec(command, timeout=STEP_SECONDS, limit=3 * relay.BODY_BYTES)
         if (event := _read_event(result.output, folder, bool(env.turns))) and event.status is not None:
             return event

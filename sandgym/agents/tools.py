@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, create
 from sandgym import plugins
 from sandgym.agents.bash import describe
 from sandgym.envs.env import Env
-from sandgym.errors import ConfigError, PolicyLimit, SandgymError
+from sandgym.errors import ConfigError, PolicyLimit, SandboxError, SandgymError
 from sandgym.policy.chat import Chat, Reply
 from sandgym.records import Message, ToolCall, ToolSpec, Turn
 from sandgym.settings import describe as describe_error
@@ -128,8 +128,9 @@ async def _call(env: Env, tools: Mapping[str, Tool], call: ToolCall) -> Turn | N
         raise PolicyLimit("turns")
     try:
         result = await tool.function(env, **dict(arguments))
-    except SandgymError:
-        raise
     except Exception as error:  # or the model could abort its episode with a bad argument
+        is_own = tool.function.__module__ != __name__
+        if isinstance(error, SandgymError) and not (is_own and isinstance(error, SandboxError)):
+            raise
         result = f"{type(error).__name__}: {error}"
     return result if isinstance(result, Turn) or tool.function is submit else env.note(str(result), action)

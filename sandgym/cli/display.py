@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,10 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
+from sandgym.cli.terminal import printable
 from sandgym.loops.watcher import Watcher
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, episode_json
-from sandgym.runs.summary import rollout_metrics, wilson_interval
+from sandgym.runs.summary import pass_at, rollout_metrics, wilson_interval
 
 KINDS_SHOWN = 40
 
@@ -97,13 +98,22 @@ class Display(Watcher):
         for episode in episodes:
             kinds[episode.kind].append(episode)
         rows: dict[str, Sequence[Episode]] = dict(kinds) if len(kinds) <= KINDS_SHOWN else {}
-        table = _table("tasks", "episodes", "mean reward", "solved", "hit a limit", "aborted")
+        ks = sorted({1, max(Counter(episode.task for episode in episodes).values())})
+        table = _table("tasks", "mean reward", *(f"pass@{k} (95%)" for k in ks), "ok", "limit", "aborted", "tokens")
         for name, group in [*rows.items(), *([("all", episodes)] if len(kinds) > 1 else [])]:
             m = rollout_metrics(group)
-            scores = (f"{m['reward_mean']:.3f}", f"{m['success']:.0%}") if "success" in m else ("-", "-")
-            table.add_row(name, str(m["episodes"]), *scores, str(m["policy_limit"]), str(m["aborted"]))
+            counts = (
+                m["episodes"] - m["policy_limit"] - m["aborted"],
+                m["policy_limit"],
+                m["aborted"],
+                m["sampled_tokens"],
+            )
+            reward = f"{m['reward_mean']:.3f}" if "reward_mean" in m else "-"
+            table.add_row(printable(name), reward, *(_interval(pass_at(k, group)) for k in ks), *map(str, counts))
         self._stop_bar()
         self._results.print(table)
+        if rates := rollout_metrics(episodes).get("attempt_success"):
+            self._results.print(f"Solved, by attempt: {' '.join(f'{rate:.0%}' for rate in rates)}")
 
     def training_summary(self, folder: RunFolder, sft_steps: int) -> None:
         kinds = {line["step"]: line["eval_kinds"] for line in folder.metrics() if "eval_kinds" in line}
@@ -113,7 +123,9 @@ class Display(Watcher):
         }
         table = _table("eval success (95% interval)", *columns)
         for kind in columns["before"] if len(columns["before"]) <= KINDS_SHOWN else ():
-            table.add_row(kind, *(_rate([column[kind]] if kind in column else []) for column in columns.values()))
+            table.add_row(
+                printable(kind), *(_rate([column[kind]] if kind in column else []) for column in columns.values())
+            )
         table.add_row("all", *(_rate(list(column.values())) for column in columns.values()), style="bold")
         self._stop_bar()
         self._results.print(table)
@@ -132,13 +144,14 @@ def _table(first: str, *others: str) -> Table:
     table = Table(box=None)
     table.add_column(first, overflow="fold")
     for name in others:
-        table.add_column(name, justify="right")
+        table.add_column(name, justify="right", no_wrap=True)
     return table
 
 
 def _rate(kinds: Sequence[Mapping[str, int]]) -> str:
     solved, graded = sum(kind["solved"] for kind in kinds), sum(kind["graded"] for kind in kinds)
-    if not graded:
-        return "-"
-    low, high = wilson_interval(solved, graded)
-    return f"{solved / graded:.0%} {f'({low * 100:.0f}-{high * 100:.0f})':>8}"
+    return _interval((solved / graded, *wilson_interval(solved, graded)) if graded else None)
+
+
+def _interval(figures: tuple[float, float, float] | None) -> str:
+    return f"{figures[0]:.0%} {f'({figures[1] * 100:.0f}-{figures[2] * 100:.0f})':>8}" if figures else "-"

@@ -10,12 +10,15 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from sandgym.cli.doctor import doctor
+from sandgym.cli.export import export
 from sandgym.cli.images import images
 from sandgym.cli.run import run
 from sandgym.cli.sweep import sweep
 from sandgym.cli.tasks import tasks
 from sandgym.cli.terminal import printable
+from sandgym.cli.trace import trace
 from sandgym.cli.train import train
+from sandgym.cli.view import view
 from sandgym.errors import ConfigError, SandgymError
 
 app = App(
@@ -25,7 +28,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, tasks, images, sweep, doctor):
+for command in (run, train, view, trace, export, tasks, images, sweep, doctor):
     app.command(command)
 
 

@@ -16,6 +16,7 @@ def run(
     concurrency: int | None = None,
     config: str | None = None,
     out: Path | None = None,
+    resume: bool = False,
     json: bool = False,
 ) -> int:
     """Run an agent on tasks, and report the rewards.
@@ -40,6 +41,8 @@ def run(
         A YAML file or a preset.
     out
         The run folder. By default a new one under ./runs.
+    resume
+        Continue the run in --out, without repeating its finished episodes.
     json
         Print each episode on stdout, as a line of JSON.
     """
@@ -64,7 +67,7 @@ def run(
     }
     settings = config_from(config, tasks, flags)
     with Display(json_episodes=json) as display:
-        episodes = asyncio.run(run_tasks(settings, out, display))
+        episodes = asyncio.run(run_tasks(settings, out, display, resume=resume))
         display.run_summary(episodes)
     if all(episode.outcome == "aborted" for episode in episodes):
         raise RunError(f"every episode aborted; the last, {episodes[-1].task}: {episodes[-1].reason}")

@@ -133,18 +133,18 @@ class ShellContract(Fixtures):
     async def test_forks_of_a_snapshot_have_its_files_and_shell_and_not_each_others(self, provider):
         self.require(provider, "snapshots")
         gone = "/etc/issue /etc/apt" if self.spec.has_image else "/logs/artifacts"
-        look = f'echo "$PWD $A $(f) $(umask)"; stat -c "%n %a %h %s" *; cat one; ls -A {gone} 2>&1; cat /tmp/later 2>&1'
+        look = 'echo "$PWD $A ${b[1]} $(f) $(umask) $-"; stat -c "%n %a %h %s" *; '
+        look += f"cat one; ls -A {gone} 2>&1; cat /tmp/later 2>&1"
         async with provider.open(self.spec) as box:
-            await box.exec(
-                f"rm -r {gone}; mkdir {gone.split()[-1]}; mkdir '/a b'; cd '/a b'; export A=é; f() {{ id -u; }}"
-            )
-            await box.exec("umask 027; echo 1 >one; ln one two; ln -s none link; mkfifo pipe; touch shut; chmod 0 shut")
+            await box.exec(f"rm -r {gone}; mkdir {gone.split()[-1]} '/a b'")
+            await box.exec("cd '/a b'; export A=é; b=(1 2); f() { id -u; }; set -u; umask 027")
+            await box.exec("echo 1 >one; ln one two; ln -s none link; mkfifo pipe; touch shut; chmod 0 shut")
             before, snapshot = (await box.exec(look)).output, await box.snapshot()
             await box.exec("echo first >/tmp/later; rm one")
         try:
             async with snapshot.open() as first, snapshot.open() as second:
-                assert (await first.exec(look)).output == before and before.startswith("/a b é 0 0027\n")
-                await first.exec("echo second >/tmp/later; echo 2 >>two; cd /")
+                assert (await first.exec(look)).output == before and before.startswith("/a b é 2 0 0027 hu")
+                await first.exec("echo second >/tmp/later; echo 2 >>one; cd /")
                 assert (await second.exec(look)).output == before
                 deeper = await first.snapshot()
             async with deeper.open() as third, third.grading() as grader:
@@ -153,10 +153,11 @@ class ShellContract(Fixtures):
         finally:
             await snapshot.close()
 
-    async def test_a_sandbox_with_a_running_process_gives_no_snapshot(self, provider, box):
+    @pytest.mark.parametrize("command", ["setsid sleep 99 &", "touch /dev/shm/.mine"])
+    async def test_what_a_snapshot_would_lose_prevents_it(self, provider, box, command):
         self.require(provider, "snapshots")
-        await box.exec(f"setsid {unique_sleep()} &")
-        assert await box.snapshot() is None
+        await box.exec(f"set -e; v=1; {command}")
+        assert await box.snapshot() is None and (await box.exec("echo $v")).output == "1\n"
 
     async def test_a_failed_upload_leaves_the_shell_in_step(self, box):
         with pytest.raises(SandboxError, match="could not upload"):

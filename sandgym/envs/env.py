@@ -1,6 +1,7 @@
 """A task in a live sandbox: reset, step, grade."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Self
@@ -66,6 +67,7 @@ class Env:
         self._provider, self._graders = provider, graders or Graders()
         self._stack = AsyncExitStack()
         self._guard: Guard | None = None
+        self.latest_reply: Callable[[], int | None] = lambda: None
         self._voice = voice
         self._replay: deque[Turn] = deque()  # turns that came before the snapshot which this started from
         self.attempt = self.step_number = self._first_turn = 0
@@ -94,7 +96,7 @@ class Env:
 
     async def save(self, keeper: AsyncExitStack) -> Saved | None:
         """A snapshot that lasts as long as `keeper`, unless the sandbox cannot be saved as it is."""
-        if self.attempt or self.step_number or not self._provider.capabilities(self.task.sandbox).snapshots:
+        if self.step_number or not self._provider.capabilities(self.task.sandbox).snapshots:
             return None
         if not (snapshot := await self.sandbox.snapshot()):
             return None
@@ -186,7 +188,7 @@ class Env:
         return turn if turn.observation else None
 
     def record(self, turn: Turn) -> Turn:
-        self.turns.append(replace(turn, attempt=self.attempt))
+        self.turns.append(replace(turn, attempt=self.attempt, step=self.step_number, reply=self.latest_reply()))
         return self.turns[-1]
 
     async def grade(self, *, fill_cache: bool = False) -> Grade:

@@ -75,6 +75,14 @@ class TaskSet:
                     return family.task("train", int(named[3]), int(named[2]))
         return self._by_id.get(task_id)
 
+    def find(self, task_id: str) -> Task | None:
+        """In either split."""
+        if named := re.fullmatch(r"(.*)/eval-(\d+)", task_id):
+            for family in self.families:
+                if family.name == named[1]:
+                    return family.task("eval", int(named[2]))
+        return self.find_for_training(task_id) or next((task for task in self.fixed if task.id == task_id), None)
+
     def without(self, ids: Collection[str]) -> "TaskSet":
         parts = (replace(part, fixed=tuple(task for task in part.fixed if task.id not in ids)) for part in self.parts)
         return replace(self, parts=tuple(parts))

@@ -85,6 +85,7 @@ class Terminus2(Settings):
                 except SandgymError:
                     raise
                 except Exception as error:
+                    session.check_not_kept_waiting()
                     why = f"{type(error).__name__}: {str(error)[-400:]}"
                     if not env.turns:
                         raise ProviderError(f"Harbor's agent failed before any reply: {why}") from error

@@ -26,12 +26,13 @@ async def run_async(
     *,
     config: ConfigSource = None,
     out: str | Path | None = None,
+    resume: bool = False,
     quota: Quota | None = None,
     **settings: Any,
 ) -> list[Episode]:
     """Play `tasks`. `settings` are config keys, which override those of `config`."""
     loaded = load_config(config, {"tasks": tasks, **settings} if tasks else settings)
-    return await run_tasks(loaded, Path(out) if out else None, Watcher(), quota)
+    return await run_tasks(loaded, Path(out) if out else None, Watcher(), quota, resume=resume)
 
 
 def run(
@@ -39,11 +40,12 @@ def run(
     *,
     config: ConfigSource = None,
     out: str | Path | None = None,
+    resume: bool = False,
     quota: Quota | None = None,
     **settings: Any,
 ) -> list[Episode]:
     """`run_async` for code that is not async."""
-    return _wait(run_async(tasks, config=config, out=out, quota=quota, **settings))
+    return _wait(run_async(tasks, config=config, out=out, resume=resume, quota=quota, **settings))
 
 
 def train(

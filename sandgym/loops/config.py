@@ -100,6 +100,9 @@ class Config(Recipe):
     engine: EngineConfig = EmbeddedConfig()
     sampling: Sampling = Sampling()
 
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(one_or_more)] = ()
+    """Where metrics go besides the run folder."""
+
     # For `run`.
     per_task: PositiveInt = 1
     split: Split = "eval"
@@ -156,9 +159,14 @@ class Config(Recipe):
             raise ValueError("sft_steps and sft_lr are for a warm start before another algorithm")
         if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
-        for key in ("template_options", "renderer", "limits.context", "device", "dtype"):
+        for key in (
+            "template_options",
+            "renderer",
+            "limits.context",
+            "device",
+        ):  # not dtype, which presets set for training
             if self.engine.name == "openai" and self.changed(key):
-                raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it at its default")
+                raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
         return self
 
     @model_validator(mode="after")
@@ -170,6 +178,7 @@ class Config(Recipe):
         unfit = {
             f"algorithm={self.algorithm}": self.algorithm != "grpo",
             "loss.policy=gspo": self.loss.policy == "gspo",
+            f"attempts={self.attempts}": self.attempts > 1,
             "trainer=verl": self.trainer.name == "verl",
         }
         if self.branching and (named := [name for name, applies in unfit.items() if applies]):

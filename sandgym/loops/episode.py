@@ -39,6 +39,10 @@ class Job:
     agent: Agent | None = None  # in place of the run's
     tree: Tree | None = None
 
+    @property
+    def id(self) -> str:
+        return f"{self.group}-{self.member}"
+
 
 @dataclass
 class _Progress:
@@ -105,7 +109,7 @@ class EpisodeRunner:
         return episode
 
     async def _try(self, job: Job, retry: int, fork: Fork | None) -> Episode:
-        name, policy, branch = f"{job.group}-{job.member}", job.policy, None
+        name, policy, branch = job.id, job.policy, None
         env = Env(
             job.task, self.provider, self.limits, self.graders, self.voice_of(job.seed) if self.voice_of else None
         )
@@ -113,6 +117,7 @@ class EpisodeRunner:
             branch = Branch(policy.engine, env, job.tree, job.member, f"{name}.{retry}" if retry else name, fork)
             policy = replace(policy, engine=branch)
         chat = (policy.chat if policy else Chat)(self.limits, env.clock, job.seed)
+        env.latest_reply = chat.latest_reply
         progress, start = _Progress(), time.monotonic()
         try:
             async with self.quota.slot(), AsyncExitStack() as snapshots:
@@ -160,6 +165,7 @@ class EpisodeRunner:
             named_rewards=dict(_mean(attempts).named) if attempts else {},
             grader_output="".join(grade.output for grade in grades),
             retries=retry,
+            instructions=tuple(step.instruction for step in job.task.steps),
             turns=tuple(env.turns),
             trajectory=chat.trajectory,
             branch=tuple(branch.path) if branch else (),

@@ -12,8 +12,8 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config, load_config
 from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import Cursor, Manifest, Part, Progress
-from sandgym.runs.folder import RunFolder, without_secrets
-from sandgym.settings import flattened
+from sandgym.runs.folder import RunFolder, check_unused, without_secrets
+from sandgym.settings import flattened, read_yaml
 
 if TYPE_CHECKING:
     from sandgym.trainer.learner import Learner
@@ -25,7 +25,7 @@ MAY_CHANGE = (
     "concurrency", "retries", "max_aborts", "provider", "images", "device", "dtype", "engine", "per_task", "split",
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
-    "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine",
+    "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine", "trackers",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
     "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same
@@ -51,6 +51,21 @@ class Start:
 
         with checkpoints.fetched(self.source, self.manifest, self.parts) as folder:
             load_state(learner, folder, self.parts)
+
+
+def folder_to_resume(out: Path | None, resume: bool, command: str) -> RunFolder | None:
+    if resume and not out:
+        raise ConfigError("--resume needs --out, the folder of the run to continue")
+    if resume and out and (out / "config.yaml").exists():
+        folder = RunFolder.open(out)
+        if read_yaml(out / "config.yaml").get("made_by") != command:
+            held = "an evaluation by `sandgym run`, and no training" if command == "train" else "a training run"
+            raise ConfigError(f"--resume: {out} holds {held}")
+        return folder
+    check_unused(out, "it holds no run to resume" if resume else "choose a new folder, or continue it with --resume")
+    if resume:
+        log.info("there is no run in %s yet, so this one starts from the beginning", out)
+    return None
 
 
 def find_start(config: Config, resumed: RunFolder | None, tasks: str) -> Start | None:
@@ -85,7 +100,7 @@ def check_changes(folder: RunFolder, config: Config, also_fixed: Collection[str]
     if fixed := [text for key, text in changes.items() if key == "trainer.name" or not f"{key}.".startswith(free)]:
         raise ConfigError(
             f"--resume cannot change {', '.join(fixed)}. Give {folder.path / 'config.yaml'} as the config, "
-            "or start a new run with restore.path set to a checkpoint of this one"
+            "or start a new run, perhaps with restore.path set to a checkpoint of this one"
         )
     if changes:
         log.info("resuming with changed settings: %s", ", ".join(changes.values()))

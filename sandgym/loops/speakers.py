@@ -12,7 +12,7 @@ from sandgym.policy.config import OpenAIConfig, Sampling
 from sandgym.policy.engine import derive_seed
 from sandgym.records import Message
 
-MESSAGE_CHARACTERS = 2000
+MESSAGE_BYTES = 600, 600, 600, 600, 3000  # of the last five, so that they fit a context of 8,192 tokens
 
 
 async def speaker(config: Config, model: str, stack: AsyncExitStack) -> Speaker:
@@ -42,7 +42,10 @@ async def coplayers_voice(config: Config, stack: AsyncExitStack) -> Callable[[in
         async def voice(messages: Sequence[Message]) -> str:
             # Cut short, or the agent could overflow this model's context and so abort its episode.
             system, *rest = messages
-            recent = [Message(message.role, message.content[-MESSAGE_CHARACTERS:]) for message in rest[-5:]]
+            cuts = zip(rest[-5:], MESSAGE_BYTES[-len(rest) :], strict=True)
+            recent = [
+                Message(m.role, m.content.encode(errors="replace")[-most:].decode(errors="ignore")) for m, most in cuts
+            ]
             chat = model.chat(limits, Clock(), derive_seed(seed, "co-player", len(messages)))
             return (await chat.complete([system, *recent])).text
 

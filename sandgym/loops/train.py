@@ -11,16 +11,16 @@ from sandgym.agents.base import uses_model
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.loops.demonstrations import Demonstrations
-from sandgym.loops.resume import Start, check_changes, find_start, rewind
+from sandgym.loops.resume import Start, check_changes, find_start, folder_to_resume, rewind
 from sandgym.loops.rollouts import Rollouts
+from sandgym.loops.trackers import tracked
 from sandgym.loops.verl.config import VerlTrainer
 from sandgym.loops.verl.launch import train_on_verl
 from sandgym.loops.watcher import Recorder, Watcher
 from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
 from sandgym.runs.checkpoints import Progress
-from sandgym.runs.folder import RunFolder, check_unused
-from sandgym.settings import read_yaml
+from sandgym.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from sandgym.loops.serving import Served
@@ -44,9 +44,10 @@ async def train_policy(
     if quota and verl:
         raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
     async with AsyncExitStack() as stack:
+        watcher = stack.enter_context(tracked(config, watcher))
         rollouts = await stack.enter_async_context(Rollouts(config, quota, verl.worker_count if verl else 1))
         model = _check_trainable(config, rollouts)
-        if folder := _folder_to_resume(out, resume):
+        if folder := folder_to_resume(out, resume, "train"):
             stack.enter_context(folder.held())
         if verl:
             return await train_on_verl(config, verl, rollouts, out, folder, watcher, dry_run)
@@ -105,20 +106,6 @@ def _check_trainable(config: Config, rollouts: Rollouts) -> str:
     if config.sft_steps >= config.steps:
         log.warning("sft_steps is %d, so all %d steps are SFT", config.sft_steps, config.steps)
     return config.model
-
-
-def _folder_to_resume(out: Path | None, resume: bool) -> RunFolder | None:
-    if resume and not out:
-        raise ConfigError("--resume needs --out, the folder of the run to continue")
-    if resume and out and (out / "config.yaml").exists():
-        folder = RunFolder.open(out)
-        if read_yaml(out / "config.yaml").get("made_by") != "train":
-            raise ConfigError(f"--resume: {out} holds an evaluation by `sandgym run`, and no training")
-        return folder
-    check_unused(out, "it holds no run to resume" if resume else "choose a new folder, or continue it with --resume")
-    if resume:
-        log.info("there is no run in %s yet, so this one starts from the beginning", out)
-    return None
 
 
 def _make_learner(config: Config, name: str, served: "Served", start: Start | None) -> "Learner":

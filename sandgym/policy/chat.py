@@ -89,6 +89,9 @@ class Chat:
     def trajectory(self) -> Trajectory:
         return Trajectory(tuple(self._segments))
 
+    def latest_reply(self) -> int | None:
+        return len(self._segments) - 1 if self._segments else None
+
     async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Reply:
         """Sample a reply to the whole history, continuing the tokens of the longest part of it that is on record.
 
@@ -149,9 +152,13 @@ class Chat:
         sampled: Completion | None = None,
     ) -> None:
         """`text` and `ids` lead from segment `parent` up to the reply."""
-        self._segments.append(Segment(parent, ids, text))
+        new = messages if parent is None else messages[len(self.trajectory.messages(parent)) :]
+        self._segments.append(
+            Segment(parent, ids, text, messages=tuple(new), tools=tuple(tools) if parent is None else ())
+        )
+        said = () if reply.message == Message("assistant", reply.text) else (reply.message,)
         tokens, logprobs, versions = (sampled.ids, sampled.logprobs, sampled.versions) if sampled else ((), (), ())
-        self._segments.append(Segment(len(self._segments) - 1, tokens, reply.text, logprobs, versions))
+        self._segments.append(Segment(len(self._segments) - 1, tokens, reply.text, logprobs, versions, said))
         node = self._root(tools)
         for message in (*messages, reply.message):
             node = node.following.setdefault(_key(message), _History())

@@ -63,5 +63,7 @@ class _TextChat(Chat):
             raise EngineError(f"{self._endpoint.server.url} gave no chat completion: {answer!r:.200}") from None
         self._spent += (answer.get("usage") or {}).get("completion_tokens") or allowance
         parent, known = self._recall(messages, tools)
+        if known == len(messages):  # there is nothing new to continue with
+            parent, known = None, 0
         self._record(messages, tools, reply, parent, "\n\n".join(message.content for message in messages[known:]))
         return reply

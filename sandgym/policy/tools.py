@@ -56,7 +56,10 @@ def checked_call(name: Any, arguments: Any) -> ToolCall:
         raise ValueError('it needs a "name"')
     if not isinstance(arguments := json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
         raise ValueError('its "arguments" must be an object')
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode())
+    # JSON can spell half of a surrogate pair, which no tokenizer or shell takes.
+    return ToolCall(
+        *(text.encode(errors="replace").decode() for text in (name, json.dumps(arguments, ensure_ascii=False)))
+    )
 
 
 def parse_tagged(text: str, opened: bool = False) -> Parsed:

@@ -100,7 +100,7 @@ class Sandbox(Shell, Protocol):
         """Switch to another of the spec's networks. Needed only with the capability `switches_network`."""
 
     async def snapshot(self) -> "Snapshot | None":
-        """Its files, and its shell's user, folder and environment. Needed only with the capability `snapshots`.
+        """Its files, and its shell's user, folder and variables. Needed only with the capability `snapshots`.
 
         None if more than that would have to be kept, such as a running process.
         """

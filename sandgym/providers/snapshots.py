@@ -9,9 +9,19 @@ from sandgym.providers.base import Sandbox, Shell
 
 SECONDS, STATE_BYTES = 60, 2**20
 # With no other process, there are the supervisor, the shell and this subshell. Files in /dev/shm could not be kept.
+# The rest of the output, run as a command, makes another shell like this one.
 DESCRIBE = """(
-    builtin set -- /proc/[0-9]*; [[ $# == 3 ]] || exit; builtin set -- /dev/shm/*; [[ -e $1 ]] && exit
-    builtin echo alone; builtin declare -px; builtin declare -f; builtin umask -p; builtin printf 'cd -- %q\\n#.' "$PWD"
+    builtin set -- /proc/[0-9]*; [[ $# == 3 ]] || exit 0
+    for __ in /dev/shm/* /dev/shm/.[!.]*; do
+        [[ ! -e $__ || $__ =~ /\\.(shell|[0-9a-f]{16,32})$ ]] || exit 0
+    done
+    builtin echo alone
+    for __ in $(builtin compgen -v); do
+        [[ $__ =~ ^(_+|BASH.*|EPOCH.*|S?RANDOM|SECONDS|LINENO|PIPESTATUS|FUNCNAME|SHELLOPTS|PPID|E?UID)$ ]] ||
+            builtin declare -p "$__"
+    done
+    builtin declare -f; builtin umask -p; builtin printf 'cd -- %q\\n' "$PWD"; builtin alias -p; builtin shopt -p
+    builtin set +o; builtin printf '#.'
 )"""
 
 

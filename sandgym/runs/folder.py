@@ -22,12 +22,15 @@ from sandgym.settings import read_yaml
 
 FORMAT_VERSION = 1
 LOGS = "episodes.jsonl", "metrics.jsonl"
+# Strict readers refuse half of a pair, which is the group here.
+SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials|authorization)$", re.IGNORECASE)
 
 
 def episode_json(episode: Episode) -> str:
     # Records hold only plain values, so this skips the deep copy that `asdict` would make of every token.
-    return json.dumps(episode, default=lambda record: {name: getattr(record, name) for name in record.__slots__})
+    line = json.dumps(episode, default=lambda record: {name: getattr(record, name) for name in record.__slots__})
+    return SURROGATE.sub(lambda found: r"\ufffd" if found[1] else found[0], line) if "\\ud" in line else line
 
 
 def append_line(path: Path, line: str) -> None:

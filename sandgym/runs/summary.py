@@ -48,9 +48,24 @@ def eval_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
     return {f"eval_{name}": value for name, value in {**rollout_metrics(episodes), "kinds": dict(kinds)}.items()}
 
 
-def wilson_interval(solved: int, graded: int) -> tuple[float, float]:
+def pass_at(k: int, episodes: Sequence[Episode]) -> tuple[float, float, float] | None:
+    """The chance that one of `k` episodes solves a task, and its 95% interval. Tasks with fewer graded are left out."""
+    tasks = defaultdict(list)
+    for episode in episodes:
+        if episode.reward is not None:
+            tasks[episode.task].append(episode.solved)
+    counts = [(len(results), results.count(False)) for results in tasks.values() if len(results) >= k]
+    if not counts:
+        return None
+    chance = statistics.fmean(1 - math.comb(failed, k) / math.comb(graded, k) for graded, failed in counts)
+    # One task's episodes are not independent evidence about the others.
+    trials = len(counts) if len(counts) > 1 else counts[0][0] // k
+    return chance, *wilson_interval(chance * trials, trials)
+
+
+def wilson_interval(solved: float, graded: int) -> tuple[float, float]:
     """The 95% interval of a success rate."""
     z = 1.96
     centre = (solved + z**2 / 2) / (graded + z**2)
-    half = z * math.sqrt(solved * (graded - solved) / graded + z**2 / 4) / (graded + z**2)
+    half = z * math.sqrt(max(0, solved * (graded - solved)) / graded + z**2 / 4) / (graded + z**2)
     return max(0.0, centre - half), min(1.0, centre + half)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sandgym.records import Episode, Trajectory
+from sandgym.records import Episode, Stretch, Trajectory
 from sandgym.trainer.advantages import group_advantages
 from sandgym.trainer.config import Baseline
 
@@ -15,8 +15,19 @@ def credited(episodes: Sequence[Episode], baseline: Baseline) -> list[tuple[Traj
     if not any(episode.branch for episode in episodes):
         advantages = group_advantages([episode.reward or 0.0 for episode in episodes], baseline)
         return [(episode.trajectory, advantage) for episode, advantage in zip(episodes, advantages, strict=True)]
+    parts, waiting = [], stretch_advantages(episodes, baseline)
+    for episode in episodes:
+        segments, ends = episode.trajectory.segments, [*(stretch.start for stretch in episode.branch[1:]), None]
+        for stretch, end in zip(episode.branch, ends, strict=True):
+            if stretch in waiting:
+                context = [replace(segment, logprobs=None, versions=None) for segment in segments[: stretch.start]]
+                parts.append((Trajectory((*context, *segments[stretch.start : end])), waiting.pop(stretch)))
+    return parts
+
+
+def stretch_advantages(episodes: Sequence[Episode], baseline: Baseline) -> dict[Stretch, float]:
     # Two or three siblings give no spread worth dividing by.
-    return list(_stretches(episodes, 0, 0.0, "rloo" if baseline == "rloo" else "dr_grpo"))
+    return dict(_stretches(episodes, 0, 0.0, "rloo" if baseline == "rloo" else "dr_grpo"))
 
 
 def _children(episodes: Sequence[Episode], depth: int) -> list[list[Episode]]:
@@ -35,13 +46,10 @@ def _value(episodes: Sequence[Episode], depth: int) -> float:
 
 def _stretches(
     episodes: Sequence[Episode], depth: int, inherited: float, baseline: Baseline
-) -> Iterator[tuple[Trajectory, float]]:
+) -> Iterator[tuple[Stretch, float]]:
     children = _children(episodes, depth)
     advantages = group_advantages([_value(child, depth) for child in children], baseline)
     # An only child, whose siblings aborted, is one stretch with its parent.
     for child, advantage in zip(children, advantages if len(children) != 1 else [inherited], strict=True):
-        branch, segments = child[0].branch, child[0].trajectory.segments
-        start, end = branch[depth].start, branch[depth + 1].start if depth + 1 < len(branch) else None
-        context = [replace(segment, logprobs=None, versions=None) for segment in segments[:start]]
-        yield Trajectory((*context, *segments[start:end])), advantage
+        yield child[0].branch[depth], advantage
         yield from _stretches(child, depth + 1, advantage, baseline)

@@ -39,7 +39,12 @@ MINI = 'python3 -m minisweagent.run.mini --yolo --exit-immediately --model opena
 ENV = {"PROGRAM": CLIENT, "MSWEA_CONFIGURED": "1", "MSWEA_COST_TRACKING": "ignore_errors"}
 ENV["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 PROGRAMS = {"openai": 'python3 -c "$PROGRAM"', "mini-swe-agent": MINI}
-TASK = make_task(files=Path(sys.prefix, "agents"), guard=False)
+
+
+@pytest.fixture
+def task():
+    """Its working directory holds the programs."""
+    return make_task(files=Path(sys.prefix, "agents"), guard=False)
 
 
 @pytest.fixture(scope="module")
@@ -52,12 +57,12 @@ def model_folder(tokenizer, tmp_path_factory):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-async def test_a_program_solves_a_task_as_one_row(tokenizer, program):
+async def test_a_program_solves_a_task_as_one_row(tokenizer, task, program):
     replies = [
         call("bash", command=command) for command in ("touch done", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
     ]
     policy = scripted_policy(tokenizer, [f"I will. {reply}" for reply in replies])
-    episode = await play(TASK, ExternalAgent(command=PROGRAMS[program], env=ENV), policy)
+    episode = await play(task, ExternalAgent(command=PROGRAMS[program], env=ENV), policy)
     assert (episode.outcome, episode.reward, episode.turns[-1].exit_code) == ("ok", 1, 0), episode.reason
     assert len(episode.trajectory.rows()) == 1 and len(policy.engine.requests) == 2
     assert_exact(policy, episode.trajectory)
@@ -65,13 +70,13 @@ async def test_a_program_solves_a_task_as_one_row(tokenizer, program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-async def test_a_programs_trajectory_has_the_models_own_log_probs(model_folder, program):
+async def test_a_programs_trajectory_has_the_models_own_log_probs(model_folder, task, program):
     from transformers import AutoModelForCausalLM
 
     config = load_config({"tasks": "hello", "dtype": "float32", "sampling": {"temperature": 0.7}}, {})
     async with serve(config, model_folder) as served:
         agent = ExternalAgent(command=PROGRAMS[program], env=ENV)
-        episode = await play(TASK, agent, served.policy, tokens_per_turn=8, turns=3)
+        episode = await play(task, agent, served.policy, tokens_per_turn=8, turns=3)
     assert episode.trajectory.sampled_tokens >= 16, episode.reason
     model = AutoModelForCausalLM.from_pretrained(model_folder)
     for row in episode.trajectory.rows():

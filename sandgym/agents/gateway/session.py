@@ -3,19 +3,21 @@
 import asyncio
 import json
 import secrets
+import time
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from sandgym.agents.gateway.relay import Answer, refusal
 from sandgym.envs.env import Env
-from sandgym.errors import PolicyLimit, UnfitConversation
+from sandgym.errors import EngineError, PolicyLimit, UnfitConversation
 from sandgym.policy.chat import Chat, Reply
 from sandgym.policy.wire import WireMessage, on_the_wire
 from sandgym.records import Turn
 from sandgym.settings import describe
 
 MODEL = "policy"
+PATIENCE_SECONDS = 25
 
 
 class _Function(BaseModel):
@@ -47,10 +49,17 @@ class Session:
         self.replies = 0
         self.overflowed = False
         self._env, self._chat = env, chat
-        self._under_way = 0
+        self._under_way: list[float] = []  # since when
 
     def close(self) -> None:
         self.ended.cancel()
+
+    def check_not_kept_waiting(self) -> None:
+        """When the program has ended. If its own timeout ran out on our engine, that must not become a reward."""
+        if self._under_way and (seconds := time.monotonic() - self._under_way[0]) > PATIENCE_SECONDS:
+            raise EngineError(
+                f"the agent's program gave up after waiting {seconds:.0f} s for a reply; raise its timeout"
+            )
 
     async def answer(self, secret: str, body: bytes) -> Answer:
         if self.ended.done() or not secrets.compare_digest(secret.encode(errors="replace"), self.secret.encode()):
@@ -73,14 +82,14 @@ class Session:
             return refusal(400, f"the episode has ended: {error}")
 
     async def _complete(self, request: _Request) -> Reply:
-        if self._env.turns_left <= self._under_way:
+        if self._env.turns_left <= len(self._under_way):
             raise PolicyLimit("turns")
-        self._under_way += 1
+        self._under_way.append(since := time.monotonic())
         try:
             tools = [tool.model_dump(exclude_unset=True) | {"type": "function"} for tool in request.tools or ()]
             reply = await self._chat.complete([message.message() for message in request.messages], tools)
         finally:
-            self._under_way -= 1
+            self._under_way.remove(since)
         self.replies, self.overflowed = self.replies + 1, False
         self._env.record(Turn(reply.text, "", None))
         return reply

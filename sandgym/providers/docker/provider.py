@@ -78,7 +78,10 @@ class DockerProvider(Provider):
         async def save() -> SavedFiles | None:
             if (await engine.call(engine.api.inspect_container, name))["Mounts"]:  # a commit leaves volumes out
                 return None
-            saved = (await to_the_end(engine.call(engine.api.commit, name, pause=False)))["Id"]
+            try:
+                saved = (await to_the_end(engine.call(engine.api.commit, name, pause=False)))["Id"]
+            except ProviderError:  # as for more than can be stored in time, which must not get the agent a retry
+                return None
             return SavedFiles(partial(self._container, spec, replace(image, name=saved)), partial(remove, saved))
 
         async with run_container(engine, name, settings) as connection:

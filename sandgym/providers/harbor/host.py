@@ -22,6 +22,7 @@ from harbor.models.trial.paths import TrialPaths
 
 # As process 1, `sleep` outlives the agent's `kill -9 -1`.
 DOCKER = {"command": ["sleep", "infinity"], "init": False, "stop_grace_period": "0s"}
+START_SECONDS = 60  # more, for a start that is no longer wanted
 OUR_PROCESSES = 16  # that carry a command and its output
 
 
@@ -56,7 +57,8 @@ class Host:
     async def stop(self, box: str) -> None:
         if box in self._live:
             environment, starting = self._live.pop(box)
-            await asyncio.gather(starting, return_exceptions=True)
+            await asyncio.wait([starting], timeout=START_SECONDS)
+            starting.cancel()
             # Deleting on Docker would remove the image that other episodes use.
             await environment.stop(delete=self._name != "docker")
 

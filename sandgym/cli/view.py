@@ -1,0 +1,39 @@
+"""sandgym view"""
+
+from pathlib import Path
+
+
+def view(*runs: Path, port: int | None = None, html: Path | None = None) -> int:
+    """Show runs in a web page, which follows them while they go on.
+
+    Parameters
+    ----------
+    runs
+        Run folders, or folders of them. By default ./runs.
+    port
+        On 127.0.0.1. By default 7391, or any free one if that is taken.
+    html
+        Write one file that needs no server, and exit.
+    """
+    import sys
+
+    from sandgym.errors import ConfigError
+    from sandgym.runs.viewer.data import Runs
+    from sandgym.runs.viewer.page import page
+    from sandgym.runs.viewer.server import listen
+
+    if html and (html.exists() or port is not None):
+        raise ConfigError("--html needs no port" if port is not None else f"--html: {html} exists; choose a new name")
+    print("Indexing episodes...", file=sys.stderr)
+    opened = Runs(runs or [Path("runs")])
+    if html:
+        try:
+            html.write_text(page(opened.report()), encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"--html: cannot write {html}: {error.strerror}") from None
+        print(f"Wrote {html}")
+        return 0
+    with listen(opened, port) as server:
+        print(f"Open http://127.0.0.1:{server.server_address[1]}/ and press Ctrl-C to stop.", flush=True)
+        server.serve_forever()
+    return 0

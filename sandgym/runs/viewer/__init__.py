@@ -1,0 +1,1 @@
+"""The run viewer: what it shows, its page, and its server."""
