@@ -27,6 +27,8 @@ class Display(Watcher):
         # No markup: names come from tasks.
         self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._results = Console(stderr=json_episodes or json_metrics, markup=False, highlight=False)
+        if not self._results.is_terminal:  # a file has no width to fold names into
+            self._results.width = 200
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
         self._bar = Progress(
             *columns,
@@ -141,7 +143,7 @@ class Display(Watcher):
 
 
 def _table(first: str, *others: str) -> Table:
-    table = Table(box=None)
+    table = Table(box=None, collapse_padding=True, pad_edge=False)
     table.add_column(first, overflow="fold")
     for name in others:
         table.add_column(name, justify="right", no_wrap=True)

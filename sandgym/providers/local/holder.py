@@ -56,7 +56,9 @@ class Holder:
         return await run([*self.entry(), *argv], env=bare_environment())
 
     async def pack(self, folder: str, archive: IO[bytes]) -> None:
-        await self._tar(">", archive, "--create", "--sparse", "--format=posix", "-C", folder, ".")
+        await self._tar(
+            ">", archive, "--create", "--sparse", "--format=posix", "--atime-preserve=system", "-C", folder, "."
+        )
 
     async def unpack(self, archive: IO[bytes], folder: str) -> None:
         await self._tar("<", archive, "--extract", "--same-permissions", "-C", folder)
