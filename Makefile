@@ -47,7 +47,9 @@ test-vllm: setup vllm model
 test-verl: setup model
 	test -x $(LAB)/verl/bin/pip || $(BIN)/python -m venv $(LAB)/verl
 	$(LAB)/verl/bin/pip install --quiet --no-compile --constraint scripts/verl-constraints.txt --editable '.[contract,verl]' \
-		boat-sdk hypothesis pytest-timeout trl
+		boat-sdk hypothesis pytest-timeout
+	$(LAB)/verl/bin/pip install --quiet --no-compile --constraint scripts/verl-constraints.txt --no-deps --upgrade \
+		--target $(LAB)/verl/apart trl
 	scripts/docker-lab.sh $(LAB)/verl/bin/pytest -m '' tests/verl_suite tests/test_trainer.py tests/test_engine.py
 
 test-harbor: setup model

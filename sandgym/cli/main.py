@@ -46,6 +46,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("sandgym").addHandler(_Notes())
     logging.getLogger("sandgym").setLevel(logging.INFO)
+    logging.getLogger("sandgym").propagate = False  # or a library that sets up logging would double each note
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     # A shell starts background jobs with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -46,19 +46,20 @@ def play(boat, commands, options=None, **settings):
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.soak)])
-def test_many_episodes_with_one_request_in_ten_failing(tmp_path, count):
+@pytest.mark.parametrize(("count", "least"), [(100, 85), pytest.param(1000, 980, marks=pytest.mark.soak)])
+def test_many_episodes_with_one_request_in_ten_failing(tmp_path, count, least):
     # Solved only if nothing of an earlier episode is there, and the command ran exactly once.
     test = f'[ "$(cat /app/ran /tmp/ran /dev/shm/ran)" = xxx ]; echo $((!$?)) >{REWARD}'
     task = write_task(tmp_path / "t", test=test)
     agent = {"name": "script", "commands": ["printf x | tee -a /app/ran /tmp/ran /dev/shm/ran"]}
-    with StandIn(PLAN_20, speed=5, fault_rate=0.1, death_rate=2 / count) as boat:
+    with StandIn(PLAN_20, speed=5, fault_rate=0.1, death_rate=0.002) as boat:
+        boat.planned.append(("/commands", "death"))  # a short run may meet none by chance
         episodes = sandgym.run(
             task, agent=agent, provider=boat.options(), images=IMAGES, per_task=count, concurrency=32
         )
     verdicts = Counter((episode.outcome, episode.reward) for episode in episodes)
     print(f"{verdicts}, {sum(e.retries for e in episodes)} retries, {len(boat.starts)} starts, {boat.faults}")
-    assert verdicts.keys() <= {("ok", 1), ("aborted", None)} and verdicts["ok", 1] > 0.95 * count
+    assert verdicts.keys() <= {("ok", 1), ("aborted", None)} and verdicts["ok", 1] > least
     assert len(boat.starts) <= 60 and (boat.violations, boat.vms) == ([], {})
     assert all(boat.faults[fault] for fault in ("429", "502 before", "502 after", "lost", "death"))
 

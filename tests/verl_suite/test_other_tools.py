@@ -1,6 +1,7 @@
 """TRL on the exports, and the trackers. They are here because verl's environment has most of what they need."""
 
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.verl
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
-async def test_trl_takes_a_step_on_an_export(tokenizer, tiny_folder, kind):
+async def test_trl_takes_a_step_on_an_export(tokenizer, tiny_folder, monkeypatch, kind):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "apart"))  # verl fails where it can import a TRL this new
     import trl
     from datasets import load_dataset
 
