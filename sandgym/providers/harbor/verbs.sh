@@ -55,6 +55,7 @@ get() {
 }
 
 # A command's shell takes up the variables, functions and folder that the last one saved.
+# It saves by renaming, since a timeout can kill it half-way through.
 shell='
 __state=$1 __start=$2 __command=$(cat) __own=" $(compgen -v | tr "\n" " ") FUNCNAME "
 set --
@@ -70,7 +71,7 @@ __save() {
     builtin printf "cd -- %q\n" "$PWD"
 }
 { if [[ -s $__state ]]; then unset $(compgen -e); . "$__state"; else eval "$__start"; fi; } 2>/dev/null
-trap "{ __save >|\"\$__state\"; } 2>/dev/null" EXIT
+trap "{ __save >|\"\$__state~\" && command -p mv -f \"\$__state~\" \"\$__state\"; } 2>/dev/null" EXIT
 builtin eval -- "$__command"'
 
 # A background job may hold the output open for ever. On SIGUSR1, the rest of it is thrown away.
