@@ -14,7 +14,7 @@ from sandgym.envs.grading import Graders
 from sandgym.envs.mix import TaskSet
 from sandgym.envs.sources import report
 from sandgym.envs.task import Task
-from sandgym.errors import ConfigError, ProviderError, RunError
+from sandgym.errors import ConfigError, RunError
 from sandgym.loops.config import Config
 from sandgym.loops.episode import EpisodeRunner, Job
 from sandgym.loops.speakers import coplayers_voice
@@ -69,7 +69,6 @@ class Rollouts:
         await self.check(tasks, needs_agent=needs_agent)
         width = int(min(self._config.concurrency, self._quota.cap, episodes))
         twice = any(step.verifier for task in tasks for step in task.steps)  # both sandboxes may be open at once
-        await self.sweep()
         await self._provider.plan([spec for task in tasks for spec in task.specs], width * (1 + twice))
         if self._config.coplayers.enabled and uses_model(self.agent) and not self._runner.voice_of:
             self._runner.voice_of = await coplayers_voice(self._config, self._models)
@@ -92,11 +91,7 @@ class Rollouts:
         return tasks, held_out
 
     async def sweep(self) -> None:
-        try:
-            if removed := await self._provider.sweep():
-                log.info("swept up %d things that dead processes left", len(removed))
-        except ProviderError as error:
-            log.warning("could not sweep up after dead processes: %s", error)
+        await self._provider.tidy_up()
 
     async def check(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> None:
         if refused := await self.refusals(tasks, needs_agent=needs_agent):

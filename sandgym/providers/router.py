@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 from sandgym import plugins
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, ProviderError
 from sandgym.plugins import Choice
 from sandgym.providers import PROVIDERS
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec
@@ -48,8 +48,17 @@ class Router(Provider):
         shares = defaultdict(list)
         for spec in specs:
             shares[self._chosen[_needs(spec)]].append(spec)
+        await self.tidy_up()
         for provider, share in shares.items():
             await provider.plan(share, concurrency)
+
+    async def tidy_up(self) -> None:
+        """A sweep that only warns if it fails."""
+        try:
+            if removed := await self.sweep():
+                log.info("swept up %d things that dead processes left", len(removed))
+        except ProviderError as error:
+            log.warning("could not sweep up after dead processes: %s", error)
 
     async def sweep(self) -> list[str]:
         return [thing for provider in set(self._chosen.values()) for thing in await provider.sweep()]
