@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -110,6 +111,10 @@ def describe(error: ValidationError) -> str:
             message = f"{problem['msg']}, not {problem['input']!r:.60}"
         problems.append(f"{'.'.join(path)}: {message}" if path else message)
     return "; ".join(problems)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
 def read_text(path: Path) -> str:

@@ -128,7 +128,7 @@ class EpisodeRunner:
                     if attempt:
                         chat.carry_over(_result(env, progress.attempts[-1]))
                     env.attempt = attempt
-                    saved = fork.saved if fork and not attempt else progress.start
+                    saved = fork.saved if fork else progress.start
                     await self._attempt(job.agent or self.agent, env, chat, progress, saved, snapshots)
         except Exception as failure:
             if isinstance(error := _first(failure), RunError):

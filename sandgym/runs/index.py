@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from sandgym.errors import ConfigError
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
+from sandgym.settings import cache_home
 
 VERSION = 1
 PHASES = "quota", "sandbox", "sampling", "agent", "grading"
@@ -56,7 +57,7 @@ class Index:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._lock, self._parse = folder, threading.RLock(), TypeAdapter(Episode).validate_json
         name = hashlib.sha256(os.fsencode(folder.path.resolve())).hexdigest()[:24]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sandgym/indexes")
+        cache = cache_home() / "sandgym/indexes"
         try:
             cache.mkdir(0o700, parents=True, exist_ok=True)
             self._db = _connect(cache / f"{name}-{VERSION}.sqlite")

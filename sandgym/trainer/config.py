@@ -59,6 +59,10 @@ class LossConfig(Settings):
     """The weight of the divergence from `model` as it was loaded."""
     kl_estimator: KlEstimator = "k3"
 
+    @property
+    def chosen_aggregation(self) -> Aggregation:
+        return self.aggregation or ("seq-mean-token-mean" if self.policy == "gspo" else "token-mean")
+
 
 class RhoConfig(Settings):
     """Rho is a token's probability for the trainer over that for the sampler, which may be older or less exact."""

@@ -46,7 +46,7 @@ class Objective:
 
     def begin_mini_batch(self, index: Tensor) -> None:
         loss = self._recipe.loss
-        aggregation = loss.aggregation or ("seq-mean-token-mean" if loss.policy == "gspo" else "token-mean")
+        aggregation = loss.chosen_aggregation
         self._shares[index] = losses.token_shares(self._batch.episode[index], aggregation, loss.norm_tokens).float()
 
     def loss(self, index: Tensor, logprobs: Tensor, values: Tensor | None) -> Tensor:

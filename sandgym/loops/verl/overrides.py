@@ -177,8 +177,7 @@ def _recipe(config: Config) -> dict[str, Any]:
         f"{ACTOR}.policy_loss.loss_mode": "vanilla" if loss.policy == "clip" else loss.policy,
         f"{ACTOR}.clip_ratio_low": loss.clip,
         f"{ACTOR}.clip_ratio_high": loss.clip_high or loss.clip,
-        f"{ACTOR}.loss_agg_mode": loss.aggregation
-        or ("seq-mean-token-mean" if loss.policy == "gspo" else "token-mean"),
+        f"{ACTOR}.loss_agg_mode": loss.chosen_aggregation,
         f"{ACTOR}.loss_scale_factor": loss.norm_tokens,
         f"{ACTOR}.use_kl_loss": loss.kl > 0,
         f"{ACTOR}.kl_loss_coef": loss.kl,

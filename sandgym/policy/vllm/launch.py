@@ -17,6 +17,7 @@ from sandgym.errors import ConfigError, EngineError, RunError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.http import Server
 from sandgym.providers.processes import LEASH, complaints, spawn
+from sandgym.settings import cache_home
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 CPU_CACHE_BYTES = 2**30
@@ -93,7 +94,7 @@ def _on_gpus(config: VllmConfig, needs: Needs) -> list[tuple[list[str], dict[str
 
 
 def _program(config: VllmConfig) -> str:
-    built = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sandgym-lab/vllm/bin/vllm")
+    built = cache_home() / "sandgym-lab/vllm/bin/vllm"
     for candidate in (
         [config.command] if config.command else [f"{Path(sys.executable).parent}/vllm", "vllm", str(built)]
     ):

@@ -19,6 +19,7 @@ from sandgym.providers.local.holder import Holder, give_to_sandbox, hold
 from sandgym.providers.local.host import Host
 from sandgym.providers.owner import OWNER_KEY, is_dead, own_label
 from sandgym.providers.processes import run, to_the_end
+from sandgym.settings import cache_home
 
 UPPER = "/layer/upper"
 
@@ -35,7 +36,7 @@ class Store:
     """`images/KEY` holds `root`, `image.json` and `source`. A run holds a shared lock on each folder that it uses."""
 
     def __init__(self, host: Host) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        cache = cache_home()
         # Files unpacked for one user all belong to that user, so they cannot serve where there are several.
         self._images = cache / "sandgym" / ("images" if host.has_several_users else "single-user-images")
         self._scratch = cache / "sandgym/scratch"
