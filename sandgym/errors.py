@@ -43,3 +43,8 @@ class DownloadError(GradingError):
 
 class PolicyLimit(SandgymError):
     """The agent ran out of something. The episode is graded as it stands."""
+
+
+def first_of(error: Exception) -> Exception:
+    """The error itself, or the first within a TaskGroup's."""
+    return first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

@@ -11,7 +11,8 @@ from sandgym.contract.fixtures import unique_sleep as unique_sleep
 from sandgym.envs.env import Limits
 from sandgym.envs.task import Script, Step, Task
 from sandgym.loops.config import load_config
-from sandgym.loops.episode import EpisodeRunner, Job
+from sandgym.loops.episode import EpisodeRunner
+from sandgym.loops.job import Job
 from sandgym.policy.engine import Completion
 from sandgym.providers.local.provider import LocalProvider
 from sandgym.providers.quota import Quota

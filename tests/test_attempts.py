@@ -11,7 +11,7 @@ import sandgym
 from sandgym import CoPlayer, Task
 from sandgym.agents.bash import BashAgent
 from sandgym.agents.tools import ToolsAgent
-from sandgym.loops.episode import Job
+from sandgym.loops.job import Job
 
 DIGEST = "find /app /tmp /root -type f | sort | xargs sha256sum; echo $PWD $A"
 

@@ -12,7 +12,7 @@ import sandgym
 from sandgym.agents.bash import BashAgent
 from sandgym.errors import EngineError
 from sandgym.loops.branching import Tree
-from sandgym.loops.episode import Job
+from sandgym.loops.job import Job
 from sandgym.policy.engine import Completion
 from sandgym.records import Episode, Segment, Stretch, Trajectory
 from sandgym.trainer.trees import credited

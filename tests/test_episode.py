@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandgym.agents.bash import CUT_OFF, NO_COMMAND, BashAgent, parse_command
-from sandgym.loops.episode import Job
+from sandgym.loops.job import Job
 from sandgym.records import Message, Turn
 
 

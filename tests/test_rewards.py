@@ -16,7 +16,7 @@ from sandgym.envs.downloads import fault_before_tests
 from sandgym.envs.rewards import chosen_reward, parse_named_rewards, parse_text_reward
 from sandgym.envs.task import Task
 from sandgym.errors import GradingError, ProviderError, RunError
-from sandgym.loops.episode import Job
+from sandgym.loops.job import Job
 from sandgym.providers.local import provider as local
 
 

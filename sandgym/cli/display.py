@@ -4,9 +4,9 @@ import json
 import shlex
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -14,9 +14,9 @@ from rich.table import Table
 
 from sandgym.cli.terminal import printable
 from sandgym.loops.watcher import Watcher
-from sandgym.records import Episode
+from sandgym.records import Episode, Outcome
 from sandgym.runs.folder import RunFolder, episode_json
-from sandgym.runs.summary import pass_at, rollout_metrics, wilson_interval
+from sandgym.runs.summary import Tally, wilson_interval
 
 KINDS_SHOWN = 40
 
@@ -42,6 +42,7 @@ class Display(Watcher):
         self._stdout = sys.stdout
         self._folder: RunFolder | None = None
         self._start = time.monotonic()
+        self.tally, self._kinds = Tally(), defaultdict[str, Tally](Tally)
 
     def __enter__(self) -> Self:
         if self._json_episodes or self._json_metrics:
@@ -95,26 +96,23 @@ class Display(Watcher):
     def note(self, text: str) -> None:
         self._notes.print(text)
 
-    def run_summary(self, episodes: Sequence[Episode]) -> None:
-        kinds = defaultdict(list)
-        for episode in episodes:
-            kinds[episode.kind].append(episode)
-        rows: dict[str, Sequence[Episode]] = dict(kinds) if len(kinds) <= KINDS_SHOWN else {}
-        ks = sorted({1, max(Counter(episode.task for episode in episodes).values())})
+    def count(self, episode: Episode) -> None:
+        """Towards `run_summary`."""
+        self.tally.add(episode)
+        if len(self._kinds) <= KINDS_SHOWN:
+            self._kinds[episode.kind].add(episode)
+
+    def run_summary(self) -> None:
+        rows = sorted(self._kinds.items()) if len(self._kinds) <= KINDS_SHOWN else []
+        ks = sorted({1, max(self.tally.played.values())})
         table = _table("tasks", "mean reward", *(f"pass@{k} (95%)" for k in ks), "ok", "limit", "aborted", "tokens")
-        for name, group in [*rows.items(), *([("all", episodes)] if len(kinds) > 1 else [])]:
-            m = rollout_metrics(group)
-            counts = (
-                m["episodes"] - m["policy_limit"] - m["aborted"],
-                m["policy_limit"],
-                m["aborted"],
-                m["sampled_tokens"],
-            )
-            reward = f"{m['reward_mean']:.3f}" if "reward_mean" in m else "-"
-            table.add_row(printable(name), reward, *(_interval(pass_at(k, group)) for k in ks), *map(str, counts))
+        for name, tally in [*rows, *([("all", self.tally)] if len(self._kinds) > 1 else [])]:
+            counts = *(tally.outcomes[outcome] for outcome in get_args(Outcome)), tally.sampled_tokens
+            reward = f"{tally.metrics()['reward_mean']:.3f}" if tally.graded else "-"
+            table.add_row(printable(name), reward, *(_interval(tally.pass_at(k)) for k in ks), *map(str, counts))
         self._stop_bar()
         self._results.print(table)
-        if rates := rollout_metrics(episodes).get("attempt_success"):
+        if rates := self.tally.metrics().get("attempt_success"):
             self._results.print(f"Solved, by attempt: {' '.join(f'{rate:.0%}' for rate in rates)}")
 
     def training_summary(self, folder: RunFolder, sft_steps: int) -> None:

@@ -67,8 +67,8 @@ def run(
     }
     settings = config_from(config, tasks, flags)
     with Display(json_episodes=json) as display:
-        episodes = asyncio.run(run_tasks(settings, out, display, resume=resume))
-        display.run_summary(episodes)
-    if all(episode.outcome == "aborted" for episode in episodes):
-        raise RunError(f"every episode aborted; the last, {episodes[-1].task}: {episodes[-1].reason}")
+        asyncio.run(run_tasks(settings, out, display, display.count, resume=resume))
+        display.run_summary()
+    if not display.tally.graded:
+        raise RunError(f"every episode aborted; the last, {display.tally.last_abort}")
     return 0

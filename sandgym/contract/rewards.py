@@ -8,7 +8,8 @@ from sandgym.agents.scripted import ScriptAgent
 from sandgym.contract.fixtures import Fixtures
 from sandgym.envs.env import Limits
 from sandgym.envs.task import Script, Step, Task
-from sandgym.loops.episode import EpisodeRunner, Job
+from sandgym.loops.episode import EpisodeRunner
+from sandgym.loops.job import Job
 from sandgym.providers.quota import Quota
 
 REWARD = "/logs/verifier/reward.txt"

@@ -32,7 +32,9 @@ async def run_async(
 ) -> list[Episode]:
     """Play `tasks`. `settings` are config keys, which override those of `config`."""
     loaded = load_config(config, {"tasks": tasks, **settings} if tasks else settings)
-    return await run_tasks(loaded, Path(out) if out else None, Watcher(), quota, resume=resume)
+    episodes: list[Episode] = []
+    await run_tasks(loaded, Path(out) if out else None, Watcher(), episodes.append, quota, resume=resume)
+    return sorted(episodes, key=lambda episode: (episode.draw, int(episode.id.removeprefix(f"{episode.group}-"))))
 
 
 def run(

@@ -14,7 +14,7 @@ from sandgym.agents.scripted import OracleAgent
 from sandgym.envs.env import Env
 from sandgym.envs.task import Script, Task
 from sandgym.errors import ConfigError
-from sandgym.loops.episode import Job
+from sandgym.loops.job import Job
 from sandgym.loops.rollouts import Rollouts
 from sandgym.policy.chat import Chat, Speaker
 from sandgym.records import Episode
@@ -125,13 +125,11 @@ class Audit:
         return broken, list(hackable.values())
 
     async def _play(self, task: Task, agents: Sequence[Agent]) -> list[Episode]:
-        return await self._rollouts.play(
-            [Job(task=task, group="check", agent=agent) for agent in agents], lambda _: None
-        )
+        return await self._rollouts.play(Job(task=task, group="check", agent=agent) for agent in agents)
 
     async def _pass_rate(self, task: Task, draw: int) -> float | None:
-        jobs = self._rollouts.group(task, "eval", draw, self._samples, self._policy) if self._policy else []
-        solved = [e.solved for e in await self._rollouts.play(jobs, lambda _: None) if e.reward is not None]
+        jobs = self._rollouts.group(task, "eval", draw, self._samples if self._policy else 0, self._policy)
+        solved = [e.solved for e in await self._rollouts.play(jobs) if e.reward is not None]
         return statistics.fmean(solved) if solved else None
 
 

@@ -159,12 +159,8 @@ class Config(Recipe):
             raise ValueError("sft_steps and sft_lr are for a warm start before another algorithm")
         if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
-        for key in (
-            "template_options",
-            "renderer",
-            "limits.context",
-            "device",
-        ):  # not dtype, which presets set for training
+        # Not dtype, which presets set for training.
+        for key in ("template_options", "renderer", "limits.context", "device"):
             if self.engine.name == "openai" and self.changed(key):
                 raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
         return self
@@ -214,6 +210,9 @@ class Config(Recipe):
         """A demonstration comes out the same every time, so each is a draw of its own."""
         return (self.sft_batch or self.groups_per_step * self.group_size) if self.is_shown else self.groups_per_step
 
+    def saves(self, step: int) -> bool:
+        return step == self.steps or (self.checkpoint_every > 0 and step % self.checkpoint_every == 0)
+
     def evaluates(self, step: int) -> bool:
         return step in (0, self.sft_steps, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
 
@@ -238,9 +237,8 @@ def _read(source: str | Path | Mapping[str, Any], above: tuple[Path, ...]) -> Ma
         if path.resolve() in above:
             raise ConfigError(f"{path}: extends: it leads back to this file")
         source, above = read_yaml(path), (*above, path.resolve())
-    own = {
-        key: value for key, value in source.items() if key not in ("extends", "made_by")
-    }  # a run folder adds the last
+    # A run folder's config also says what made it.
+    own = {key: value for key, value in source.items() if key not in ("extends", "made_by")}
     if (base := source.get("extends")) is None:
         return own
     return merged(_read(str(base), above), own)  # type: ignore[no-any-return]

@@ -14,8 +14,8 @@ from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, EpisodeAborted, PolicyLimit
 from sandgym.loops.config import Config, ConfigSource, load_config
-from sandgym.loops.episode import Job
 from sandgym.loops.gym_spaces import AnyText
+from sandgym.loops.job import Job
 from sandgym.loops.rollouts import Rollouts
 from sandgym.policy.chat import Chat
 from sandgym.providers.quota import Quota
@@ -72,7 +72,7 @@ class _Driver:
             await self._rollouts.prepare([task], 1)
         self.caller, self._prepared = _Caller(), True
         job = Job(task=task, group="gym", agent=self.caller)
-        self._playing = asyncio.create_task(self._rollouts.play([job], lambda _: None))
+        self._playing = asyncio.create_task(self._rollouts.play([job]))
         return await self.next(None)
 
     async def next(self, action: str | None) -> Turn | Episode:

@@ -53,5 +53,5 @@ async def replay(config: Config, episode: Episode, visit: Visit | None = None) -
         await rollouts.prepare([task], 1)
         [job] = rollouts.group(task, episode.split, episode.draw, 1, None, episode.step)
         agent = _Replayer(episode, config.agent.name == "oracle", visit)
-        [again] = await rollouts.play([replace(job, agent=agent)], lambda _: None)
+        [again] = await rollouts.play([replace(job, agent=agent)])
     return again

@@ -1,4 +1,4 @@
-"""Taking up where a checkpoint left off: one of this run's, or parts of another's."""
+"""Saving where a run stands, and taking up from there: from its own checkpoint, or from parts of another's."""
 
 import logging
 import shutil
@@ -12,7 +12,7 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config, load_config
 from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import Cursor, Manifest, Part, Progress
-from sandgym.runs.folder import RunFolder, check_unused, without_secrets
+from sandgym.runs.folder import LOGS, RunFolder, check_unused, without_secrets
 from sandgym.settings import flattened, read_yaml
 
 if TYPE_CHECKING:
@@ -51,6 +51,20 @@ class Start:
 
         with checkpoints.fetched(self.source, self.manifest, self.parts) as folder:
             load_state(learner, folder, self.parts)
+
+
+def save(run: RunFolder, config: Config, progress: Progress, learner: "Learner", tokenizer: Any) -> None:
+    from sandgym.trainer.state import save_state
+
+    def fill(partial: Path) -> None:
+        for name in LOGS:  # they must hold all that the checkpoint says has happened
+            checkpoints.flush(run.path / name)
+        tokenizer.save_pretrained(partial)
+        save_state(learner, partial)
+
+    if not (folder := run.checkpoint(None if progress.step == config.steps else progress.step)).exists():
+        checkpoints.write(folder, progress, fill)
+        checkpoints.prune(folder.parent, config.keep_checkpoints)
 
 
 def folder_to_resume(out: Path | None, resume: bool, command: str) -> RunFolder | None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Self
 
 from sandgym.agents import AGENTS
@@ -16,7 +17,8 @@ from sandgym.envs.sources import report
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, RunError
 from sandgym.loops.config import Config
-from sandgym.loops.episode import EpisodeRunner, Job
+from sandgym.loops.episode import EpisodeRunner
+from sandgym.loops.job import Job
 from sandgym.loops.speakers import coplayers_voice
 from sandgym.policy.chat import Speaker
 from sandgym.policy.engine import derive_seed
@@ -116,12 +118,14 @@ class Rollouts:
                     log.warning(warning)
         return refused
 
-    def group(self, task: Task, split: str, draw: int, size: int, policy: Speaker | None, step: int = 0) -> list[Job]:
+    def group(
+        self, task: Task, split: str, draw: int, size: int, policy: Speaker | None, step: int = 0
+    ) -> Iterator[Job]:
         """`size` jobs on one task. The same draw has the same seeds at every step, so evaluations are comparable."""
         if not self._config.coplayers.enabled:
             task = replace(task, user=None, reviewer=None)
-        return [
-            Job(
+        for member in range(size):
+            yield Job(
                 task=task,
                 group=f"{split}-{step}-{draw}",
                 draw=draw,
@@ -131,28 +135,36 @@ class Rollouts:
                 step=step,
                 policy=policy,
             )
-            for member in range(size)
-        ]
 
-    async def play(self, jobs: Sequence[Job], record: Callable[[Episode], None]) -> list[Episode]:
+    async def play(self, jobs: Iterable[Job], record: Callable[[Episode], None] | None = None) -> list[Episode]:
         """The jobs' episodes, in the jobs' order. `record` gets each as it ends."""
         episodes: dict[int, Episode] = {}
+
+        def keep(index: int, episode: Episode) -> None:
+            episodes[index] = episode
+            if record:
+                record(episode)
+
+        await self.stream(jobs, keep)
+        return [episodes[index] for index in range(len(episodes))]
+
+    async def stream(self, jobs: Iterable[Job], take: Callable[[int, Episode], None]) -> None:
+        """Hand over each episode as it ends, with its job's index. Only those under way are held in memory."""
         pending = enumerate(jobs)
 
-        async def work() -> None:
-            for index, job in pending:
+        async def work(first: tuple[int, Job]) -> None:
+            for index, job in chain([first], pending):
                 async with self._width:
-                    episodes[index] = await self._runner.run(job)
-                record(episodes[index])
-                self._count_abort(episodes[index])
+                    episode = await self._runner.run(job)
+                take(index, episode)
+                self._count_abort(episode)
 
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(min(len(jobs), self._config.concurrency)):
-                    workers.create_task(work())
+                for first in islice(pending, self._config.concurrency):
+                    workers.create_task(work(first))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return [episodes[index] for index in range(len(jobs))]
 
     def _count_abort(self, episode: Episode) -> None:
         self._aborts_in_a_row = self._aborts_in_a_row + 1 if episode.outcome == "aborted" else 0

@@ -1,5 +1,6 @@
 """One episode's conversation with the policy, recorded as the exact tokens that it saw and sampled."""
 
+import copy
 import json
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -47,6 +48,15 @@ class _History:
     following: dict[Hashable, "_History"] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Where in the history's tree a conversation leads."""
+
+    tools: Sequence[ToolSpec]
+    messages: tuple[Message, ...]
+    node: _History
+
+
 @dataclass
 class _Carried:
     """The conversation of earlier attempts. It stands in for `opening`, the agent's first messages in this one."""
@@ -82,7 +92,7 @@ class Chat:
         self._segments: list[Segment] = []
         self._history = _History()
         self._spent = 0  # with what the calls under way may still use
-        self._latest: tuple[Message, ...] = ()
+        self._latest: _Place | None = None
         self._carried: _Carried | None = None
 
     @property
@@ -98,23 +108,23 @@ class Chat:
         Raises PolicyLimit when the context or the episode's tokens are used up.
         """
         whole = self._carried.applied(tuple(messages)) if self._carried else tuple(messages)
-        reply = await self._complete(whole, tools)
-        self._latest = (*whole, reply.message)
-        return reply
+        return await self._complete(whole, copy.deepcopy(tuple(tools)))  # the agent may change its own
 
     def carry_over(self, result: str) -> None:
         """The agent starts again. Its next conversation continues the last, after `result`."""
         if self._latest:
-            open_calls = (Message("tool", "[the attempt ended]", (), call.id) for call in self._latest[-1].tool_calls)
-            self._carried = _Carried((*self._latest, *open_calls), result)
+            messages = self._latest.messages
+            open_calls = (Message("tool", "[the attempt ended]", (), call.id) for call in messages[-1].tool_calls)
+            self._carried = _Carried((*messages, *open_calls), result)
 
     async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
         raise EngineError("the agent asked for a reply, but declares uses_model = False")
 
-    def _recall(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> tuple[int | None, int]:
+    def _recall(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> tuple[int | None, int]:
         """The last sampled segment in `messages`, if any, and how many of them it covers."""
-        node, parent, known = self._root(tools), None, 0
-        for count, key in enumerate(map(_key, messages), 1):
+        start = self._start(messages, tools)
+        node, parent, known = start.node, start.node.segment, len(start.messages)
+        for count, key in enumerate(map(_key, messages[known:]), known + 1):
             if key not in node.following:
                 break
             node = node.following[key]
@@ -122,8 +132,12 @@ class Chat:
                 parent, known = node.segment, count
         return parent, known
 
-    def _root(self, tools: Sequence[ToolSpec]) -> _History:
-        return self._history.following.setdefault(json.dumps(list(tools), sort_keys=True), _History())
+    def _start(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> _Place:
+        """The last reply if `messages` go on from it, so that a turn does not cost more as the history grows."""
+        if (latest := self._latest) and latest.tools == tools and messages[: len(latest.messages)] == latest.messages:
+            return latest
+        root = self._history.following.setdefault(json.dumps(list(tools), sort_keys=True), _History())
+        return _Place(tools, (), root)
 
     @contextmanager
     def _sampling(self, room: int) -> Iterator[int]:
@@ -143,26 +157,27 @@ class Chat:
 
     def _record(
         self,
-        messages: Sequence[Message],
+        messages: tuple[Message, ...],
         tools: Sequence[ToolSpec],
         reply: Reply,
         parent: int | None,
+        known: int,
         text: str,
         ids: tuple[int, ...] = (),
         sampled: Completion | None = None,
     ) -> None:
-        """`text` and `ids` lead from segment `parent` up to the reply."""
-        new = messages if parent is None else messages[len(self.trajectory.messages(parent)) :]
+        """`text` and `ids` lead up to the reply from segment `parent`, which covers `known` of the messages."""
         self._segments.append(
-            Segment(parent, ids, text, messages=tuple(new), tools=tuple(tools) if parent is None else ())
+            Segment(parent, ids, text, messages=messages[known:], tools=tuple(tools) if parent is None else ())
         )
         said = () if reply.message == Message("assistant", reply.text) else (reply.message,)
         tokens, logprobs, versions = (sampled.ids, sampled.logprobs, sampled.versions) if sampled else ((), (), ())
         self._segments.append(Segment(len(self._segments) - 1, tokens, reply.text, logprobs, versions, said))
-        node = self._root(tools)
-        for message in (*messages, reply.message):
+        node = (start := self._start(messages, tools)).node
+        for message in (*messages[len(start.messages) :], reply.message):
             node = node.following.setdefault(_key(message), _History())
         node.segment = len(self._segments) - 1
+        self._latest = _Place(tools, (*messages, reply.message), node)
 
 
 class Speaker(Protocol):
@@ -186,16 +201,17 @@ class _TokenChat(Chat):
     def __init__(self, policy: Policy, limits: Limits, clock: Clock, seed: int) -> None:
         super().__init__(limits, clock, seed)
         self._policy, self._calls = policy, 0
+        self._latest_ids: tuple[int, ...] = ()
 
     async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
         policy, template = self._policy, self._policy.template
         try:
-            parent, fresh = self._continuation(messages, tools)
+            parent, known, fresh = self._continuation(messages, tools)
         except ConfigError:
             raise
         except Exception as error:  # a template is a program of its own
             raise UnfitConversation(f"the model cannot take this conversation: {error!r:.400}") from error
-        prompt = (*self.trajectory.ids(parent), *fresh.ids)
+        prompt = self._ids(parent) + fresh.ids
         if len(prompt) >= policy.context and not self._segments:  # the policy has had no chance
             raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
         with self._sampling(room=policy.context - len(prompt)) as allowance:
@@ -222,22 +238,28 @@ class _TokenChat(Chat):
             reply = replace(
                 reply, content=parsed.content, reasoning=parsed.reasoning, tool_calls=calls, problem=parsed.problem
             )
-        self._record(messages, tools, reply, parent, fresh.text, fresh.ids, completion)
+        self._record(messages, tools, reply, parent, known, fresh.text, fresh.ids, completion)
+        self._latest_ids = prompt + ids
         return reply
 
-    def _continuation(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> tuple[int | None, "Encoded"]:
-        """The segment that the prompt continues, if any, and the rest of the prompt."""
+    def _ids(self, segment: int | None) -> tuple[int, ...]:
+        return self._latest_ids if segment == self.latest_reply() else tuple(self.trajectory.ids(segment))
+
+    def _continuation(
+        self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]
+    ) -> tuple[int | None, int, "Encoded"]:
+        """The segment that the prompt continues, if any, the messages that it covers, and the rest of the prompt."""
         template, (parent, known) = self._policy.template, self._recall(messages, tools)
         plain = not tools and not any(message.tool_calls or message.role == "tool" for message in messages)
         if parent is not None and known < len(messages):
-            reply, new = self._segments[parent], messages[known:]
+            reply, new = self._segments[parent].ids, messages[known:]
             if plain:
-                fresh = template.bridge(reply.ids, new)
+                fresh = template.bridge(reply, new)
             else:
-                fresh = template.dialect.bridge(self.trajectory.ids(reply.parent), reply.ids, new, tools)
+                fresh = template.dialect.bridge(self._ids(parent)[: -len(reply) or None], reply, new, tools)
             if fresh:
-                return parent, fresh
-        return None, template.start(messages) if plain else template.dialect.start(messages, tools)
+                return parent, known, fresh
+        return None, 0, template.start(messages) if plain else template.dialect.start(messages, tools)
 
 
 def _check(completion: Completion) -> None:

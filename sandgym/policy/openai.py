@@ -65,5 +65,7 @@ class _TextChat(Chat):
         parent, known = self._recall(messages, tools)
         if known == len(messages):  # there is nothing new to continue with
             parent, known = None, 0
-        self._record(messages, tools, reply, parent, "\n\n".join(message.content for message in messages[known:]))
+        self._record(
+            messages, tools, reply, parent, known, "\n\n".join(message.content for message in messages[known:])
+        )
         return reply

@@ -3,28 +3,65 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Any
 
-from sandgym.records import Episode, Group
+from sandgym.records import Episode, Group, Outcome
 from sandgym.trainer.advantages import trainable
 from sandgym.trainer.config import Algorithm
 
 
-def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
-    outcomes = Counter(episode.outcome for episode in episodes)
-    metrics: dict[str, Any] = {
-        "episodes": len(episodes),
-        "aborted": outcomes["aborted"],
-        "policy_limit": outcomes["policy_limit"],
-        "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
-    }
-    if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
-        metrics["reward_mean"] = statistics.fmean(rewards)
-        metrics["success"] = sum(episode.solved for episode in episodes) / len(rewards)
-    if attempts := list(zip(*(e.attempt_rewards for e in episodes if len(e.attempt_rewards) > 1), strict=True)):
-        metrics["attempt_success"] = [statistics.fmean(reward >= 1 for reward in column) for column in attempts]
-    return metrics
+class Tally:
+    """Running counts, so that a long run need not keep its episodes."""
+
+    def __init__(self, episodes: Iterable[Episode] = ()) -> None:
+        self.outcomes = Counter[Outcome]()
+        self.played, self._graded, self._solved = Counter[str](), Counter[str](), Counter[str]()  # by task
+        self._solved_by_attempt = Counter[int]()
+        self._rewards = Fraction()  # exact, so that the order in which episodes end changes nothing
+        self.graded = self.sampled_tokens = 0
+        self.last_abort = ""
+        for episode in episodes:
+            self.add(episode)
+
+    def add(self, episode: Episode) -> None:
+        self.outcomes[episode.outcome] += 1
+        self.played[episode.task] += 1
+        self.sampled_tokens += episode.sampled_tokens
+        if episode.reward is None:
+            self.last_abort = f"{episode.task}: {episode.reason}"
+            return
+        self.graded += 1
+        self._rewards += Fraction(episode.reward)
+        self._graded[episode.task] += 1
+        self._solved[episode.task] += episode.solved
+        for attempt, reward in enumerate(episode.attempt_rewards):
+            self._solved_by_attempt[attempt] += reward >= 1
+
+    def metrics(self) -> dict[str, Any]:
+        metrics: dict[str, Any] = {
+            "episodes": self.outcomes.total(),
+            "aborted": self.outcomes["aborted"],
+            "policy_limit": self.outcomes["policy_limit"],
+            "sampled_tokens": self.sampled_tokens,
+        }
+        if self.graded:
+            metrics["reward_mean"] = float(self._rewards / self.graded)
+            metrics["success"] = self._solved.total() / self.graded
+        if len(self._solved_by_attempt) > 1:
+            metrics["attempt_success"] = [solved / self.graded for solved in self._solved_by_attempt.values()]
+        return metrics
+
+    def pass_at(self, k: int) -> tuple[float, float, float] | None:
+        """The chance that one of `k` episodes solves a task, and its 95% interval, over tasks with so many graded."""
+        counts = [(graded, graded - self._solved[task]) for task, graded in self._graded.items() if graded >= k]
+        if not counts:
+            return None
+        chance = statistics.fmean(1 - math.comb(failed, k) / math.comb(graded, k) for graded, failed in counts)
+        # One task's episodes are not independent evidence about the others.
+        trials = len(counts) if len(counts) > 1 else counts[0][0] // k
+        return chance, *wilson_interval(chance * trials, trials)
 
 
 def batch_metrics(groups: Sequence[Group], algorithm: Algorithm, version: int) -> dict[str, Any]:
@@ -36,7 +73,7 @@ def batch_metrics(groups: Sequence[Group], algorithm: Algorithm, version: int) -
     oldest = min((min(segment.versions) for segment in segments if segment.versions), default=version)
     trained = sum(bool(trainable(group, algorithm)) for group in groups)
     counts = {"groups_trained": trained, "groups_dropped": len(groups) - trained, "staleness_max": version - oldest}
-    return rollout_metrics(episodes) | counts
+    return Tally(episodes).metrics() | counts
 
 
 def eval_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -45,22 +82,7 @@ def eval_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
         if episode.reward is not None:
             kinds[episode.kind]["graded"] += 1
             kinds[episode.kind]["solved"] += episode.solved
-    return {f"eval_{name}": value for name, value in {**rollout_metrics(episodes), "kinds": dict(kinds)}.items()}
-
-
-def pass_at(k: int, episodes: Sequence[Episode]) -> tuple[float, float, float] | None:
-    """The chance that one of `k` episodes solves a task, and its 95% interval. Tasks with fewer graded are left out."""
-    tasks = defaultdict(list)
-    for episode in episodes:
-        if episode.reward is not None:
-            tasks[episode.task].append(episode.solved)
-    counts = [(len(results), results.count(False)) for results in tasks.values() if len(results) >= k]
-    if not counts:
-        return None
-    chance = statistics.fmean(1 - math.comb(failed, k) / math.comb(graded, k) for graded, failed in counts)
-    # One task's episodes are not independent evidence about the others.
-    trials = len(counts) if len(counts) > 1 else counts[0][0] // k
-    return chance, *wilson_interval(chance * trials, trials)
+    return {f"eval_{name}": value for name, value in {**Tally(episodes).metrics(), "kinds": dict(kinds)}.items()}
 
 
 def wilson_interval(solved: float, graded: int) -> tuple[float, float]:

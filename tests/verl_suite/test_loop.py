@@ -90,7 +90,7 @@ async def test_a_scripted_episode_has_the_same_tokens_as_under_the_embedded_loop
     async with Rollouts(embedded) as rollouts:
         _, [task] = await rollouts.for_training()
         jobs = rollouts.group(task, "train", 0, 1, scripted_policy(tokenizer, replies))
-        [episode] = await rollouts.play(jobs, lambda _: None)
+        [episode] = await rollouts.play(jobs)
     [row], start = episode.trajectory.rows(), len(output.prompt_ids)
     assert (*output.prompt_ids, *output.response_ids) == row.ids
     assert tuple(start + n for n, sampled in enumerate(output.response_mask) if sampled) == row.positions
