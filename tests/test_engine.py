@@ -12,6 +12,7 @@ import torch
 from tiny import ROWS, TREES, plain_logprobs, tiny_model
 
 from sandgym.errors import ConfigError, EngineError
+from sandgym.policy.attention import additive_mask, attend
 from sandgym.policy.embedded import engine as embedded
 from sandgym.policy.embedded.engine import EmbeddedEngine
 from sandgym.policy.embedded.sequence import Distribution
@@ -58,6 +59,35 @@ async def test_logprobs_match_a_plain_forward_pass(kind):
         await asyncio.gather(
             *(episode(engine, reference, random_ids(9 + s % 2), s, temperature=(1, 0.6, 0)[s % 3]) for s in range(6))
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
+        ("qwen3", {"head_dim": 16}),
+    ],
+)
+async def test_the_llama_familys_own_step_uses_every_weight_that_it_is_sent(kind, changes):
+    trained = tiny_model(kind, **changes).requires_grad_(False)
+    for parameter in trained.parameters():  # biases start at 0 and norms at 1, where leaving one out would not show
+        parameter += 0.2 * torch.randn_like(parameter)
+    with closing(EmbeddedEngine(tiny_model(kind, **changes), 1024)) as engine:
+        await engine.load_weights(trained.named_parameters(), 1)
+        await asyncio.gather(*(episode(engine, trained, random_ids(200, s % 2), s, turns=2) for s in range(4)))
+
+
+def test_attention_in_blocks_gives_the_whole_masks_values_and_gradients():
+    torch.manual_seed(0)
+    index = torch.arange(300)
+    visible = (index[:, None] >= index) & ((index < 40) | (index[:, None] // 50 == index // 50))
+    parts = [torch.randn(1, heads, 300, 8, requires_grad=True) for heads in (4, 2, 2)]
+    found = attend(*parts, additive_mask(visible, torch.float32))
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
+    gradients = (torch.autograd.grad(output.sin().sum(), parts) for output in (found, expected))
+    torch.testing.assert_close((found, next(gradients)), (expected, next(gradients)))
 
 
 async def test_a_prompt_longer_than_one_step_is_prefilled_in_pieces(engine):
@@ -108,7 +138,7 @@ async def test_a_late_short_request_overtakes_a_long_one_which_can_be_cancelled(
 async def test_the_event_loop_runs_while_the_model_does():
     model, entered, proceed = tiny_model(), threading.Event(), threading.Event()
     with closing(EmbeddedEngine(model, 64)) as engine:
-        model.register_forward_pre_hook(lambda *_: (entered.set(), proceed.wait(20), None)[-1])
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: (entered.set(), proceed.wait(20), None)[-1])
         task = asyncio.create_task(engine.generate(request([3], 1)))
         while not entered.is_set():
             await asyncio.sleep(0.001)

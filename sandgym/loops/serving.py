@@ -34,7 +34,7 @@ class Served:
 
     async def sync(self, weights: Weights, version: int) -> float:
         """Returns the gap on a probe."""
-        probe = await asyncio.to_thread(Probe.of, weights, self.policy.template, self.policy.context, self.gap_limit)
+        probe = await models.computed(Probe.of, weights, self.policy.template, self.policy.context, self.gap_limit)
         return await self.sampler.sync(weights, version, probe)
 
 
@@ -67,7 +67,7 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
             limit = GAP_LIMITS[needs.server_dtype]
         else:
             assert isinstance(engine, EmbeddedConfig)
-            sampler = embedded = await asyncio.to_thread(
+            sampler = embedded = await models.computed(
                 lambda: EmbeddedEngine(models.load_model(name, dtype, device), context, engine.cache_mb)
             )
             stack.push_async_callback(asyncio.to_thread, embedded.close)

@@ -21,6 +21,7 @@ from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
 from sandgym.runs.checkpoints import Progress
 from sandgym.runs.folder import RunFolder
+from sandgym.trainer.heap import reusing_freed_memory
 
 if TYPE_CHECKING:
     from sandgym.loops.serving import Served
@@ -44,6 +45,7 @@ async def train_policy(
     if quota and verl:
         raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
     async with AsyncExitStack() as stack:
+        stack.enter_context(reusing_freed_memory())
         watcher = stack.enter_context(tracked(config, watcher))
         rollouts = await stack.enter_async_context(Rollouts(config, quota, verl.worker_count if verl else 1))
         model = _check_trainable(config, rollouts)
@@ -63,9 +65,10 @@ async def train_policy(
         # Late, so that a bad config is refused before torch loads.
         from sandgym.loops.serving import serve
         from sandgym.loops.training import Training
+        from sandgym.policy.models import computed
 
         served = await stack.enter_async_context(serve(config, model, training=True))
-        learner = await asyncio.to_thread(_make_learner, config, model, served, start)
+        learner = await computed(_make_learner, config, model, served, start)
         progress = start.progress if start else Progress()
         progress = replace(progress, cursor=replace(progress.cursor, tasks=digest))
         # This tries the transport before a folder is made.

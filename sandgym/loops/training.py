@@ -1,6 +1,5 @@
 """The one training loop: take a batch, update, sync, and now and then save and evaluate."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.serving import Served
 from sandgym.loops.watcher import Recorder
 from sandgym.policy.engine import derive_seed
+from sandgym.policy.models import computed
 from sandgym.policy.sync import checked_gap
 from sandgym.providers.processes import to_the_end
 from sandgym.records import Group
@@ -99,7 +99,7 @@ class Training:
         check_gap = partial(checked_gap, self.probe_gap, self.served.gap_limit)
         self.torn = True  # and so it stays if a second interrupt abandons the thread
         try:
-            metrics |= await asyncio.to_thread(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
+            metrics |= await computed(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
         except Exception:
             self.torn = self.learner.half_updated
             raise
@@ -132,7 +132,7 @@ class Training:
     async def _save(self) -> None:
         self._phase(self.step, "saving")
         progress = Progress(self.step, self.feed.cursor, self.metrics)
-        await asyncio.to_thread(save, self.recorder.folder, self.config, progress, self.learner, self.served.tokenizer)
+        await computed(save, self.recorder.folder, self.config, progress, self.learner, self.served.tokenizer)
 
     async def _wind_up(self) -> None:
         if self.torn:

@@ -1,30 +1,25 @@
 """Loading a Hugging Face model, and finding out what it can do."""
 
+import asyncio
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    GenerationConfig,
-)
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from sandgym.errors import ConfigError
+from sandgym.policy.attention import additive_mask, use_tree_attention
 from sandgym.policy.template import Template
 
 DEFAULT_CONTEXT = 8192
 
+T = TypeVar("T")
 Model = Any  # transformers' causal language models share no typed interface
 
 
@@ -48,6 +43,16 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
+async def computed(work: Callable[..., T], *arguments: Any) -> T:
+    """On a thread that ends with the work. Each thread that has used torch keeps a team of OpenMP threads, and with
+    more of those than cores they sleep between operations, which slows every decoding step."""
+    thread = ThreadPoolExecutor(1, "sandgym-torch")
+    try:
+        return await asyncio.wrap_future(thread.submit(work, *arguments))
+    finally:
+        thread.shutdown(wait=False)
+
+
 def load_tokenizer(name: str) -> Any:
     return _pretrained(AutoTokenizer, name)
 
@@ -62,10 +67,7 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Model:
         model = _pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
     except torch.OutOfMemoryError:
         raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
-    if device.type == "cpu" and model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
-        AttentionInterface.register("sandgym_sdpa", _grouped_attention)
-        AttentionMaskInterface.register("sandgym_sdpa", sdpa_mask)
-        model.set_attn_implementation("sandgym_sdpa")
+    use_tree_attention(model)
     return model.eval()  # dropout would make the trainer's log-probs differ from the sampler's
 
 
@@ -75,18 +77,6 @@ def _pretrained(loader: Any, name: str, **options: Any) -> Any:
         return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"model: cannot load '{name}': {str(error).strip().splitlines()[0]}") from error
-
-
-def _grouped_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    """Given a mask, transformers copies keys and values once for each query head. The CPU kernel needs no copies."""
-    if mask is None or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
-    output = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, scale=options.get("scaling"), enable_gqa=True
-    )
-    return output.transpose(1, 2).contiguous(), None
 
 
 def make_template(
@@ -114,12 +104,6 @@ def context_length(shape: Any) -> int | None:
     switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     length: int | None = switch or getattr(config, "max_position_embeddings", None)
     return length
-
-
-def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """From a [queries, keys] table of what may attend to what, the mask that every attention kernel takes."""
-    mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
-    return mask.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
 
 
 def cache_argument(model: Model) -> str:

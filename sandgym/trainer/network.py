@@ -40,6 +40,9 @@ class Network:
     def __init__(self, model: Model, dtype: torch.dtype, lora: LoraConfig | None = None, seed: int = 0) -> None:
         self.model, self.dtype = model, dtype
         self.adapters: Any = _with_adapters(model, lora, seed) if lora else None
+        if (embedding := model.get_input_embeddings()).weight is model.get_output_embeddings().weight:
+            # Its few rows are then added to the output layer's gradient, and each pass saves a table of zeros.
+            embedding.sparse = True
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor of the plain model once, with any adapter merged in."""

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sandgym.policy.models import Model, additive_mask, logits_at, takes_tree_mask
+from sandgym.policy.attention import additive_mask
+from sandgym.policy.models import Model, logits_at, takes_tree_mask
 from sandgym.trainer.config import LearnerConfig
 from sandgym.trainer.packing import Pack, Sample, pack
 

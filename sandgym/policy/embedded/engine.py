@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from sandgym.errors import ConfigError, EngineError, RunError
+from sandgym.policy.embedded.packed import pack_linear_layers
 from sandgym.policy.embedded.plain import PlainDecoder
 from sandgym.policy.embedded.sequence import Sequence
 from sandgym.policy.embedded.tree import TreeDecoder
@@ -37,12 +37,10 @@ class EmbeddedEngine:
 
     def __init__(self, model: Model, context: int, cache_mb: int | None = None) -> None:
         self._model = model
-        if model.device.type == "cpu" and model.dtype == torch.float32:
-            for layer in model.modules():
-                if type(layer) is torch.nn.Linear:
-                    layer.forward = partial(_linear_for_few_rows, layer)  # type: ignore[method-assign]
         self._capacity = _cache_tokens(model, context, cache_mb)
+        self._names = [name for name, _ in model.named_parameters()]
         self.decoder = (TreeDecoder if takes_tree_mask(model) else PlainDecoder)(model, self._capacity)
+        self._packed = pack_linear_layers(model) if isinstance(self.decoder, TreeDecoder) else {}
         self._version = 0
         self._inbox: queue.SimpleQueue[Sequence | _Weights | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="sandgym-engine", daemon=True)
@@ -119,9 +117,12 @@ class EmbeddedEngine:
     def _load(self, weights: _Weights) -> None:
         self.decoder.clear()
         try:
-            targets, missing = self._model.state_dict(), dict(self._model.named_parameters())
+            targets, missing = self._model.state_dict(), dict.fromkeys(self._names)
             for name, tensor in weights.tensors:  # one by one, since merging adapters makes new tensors
-                targets[name].copy_(tensor)
+                for layer in self._packed.get(name, ()):
+                    layer.load(tensor)
+                if name in targets or name not in self._packed:
+                    targets[name].copy_(tensor)
                 missing.pop(name, None)
             if missing:
                 raise KeyError(f"{next(iter(missing))} is missing")
@@ -131,13 +132,6 @@ class EmbeddedEngine:
         else:
             self._version = weights.version
             weights.loaded.set_result(None)
-
-
-def _linear_for_few_rows(layer: torch.nn.Linear, input: Tensor) -> Tensor:
-    """The same product with the weights first, which MKL runs up to twice as fast at a decoding batch's size."""
-    output = (layer.weight @ input.reshape(-1, layer.in_features).T).T.contiguous()
-    output = output.view(*input.shape[:-1], layer.out_features)
-    return output if layer.bias is None else output + layer.bias
 
 
 def _cache_tokens(model: Model, context: int, cache_mb: int | None) -> int:

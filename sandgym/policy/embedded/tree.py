@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from sandgym.policy.attention import additive_mask
+from sandgym.policy.embedded.llama import is_llama_like, llama_logits
 from sandgym.policy.embedded.sequence import Distribution, Sequence
-from sandgym.policy.models import Model, additive_mask, cache_argument, logits_at
+from sandgym.policy.models import Model, cache_argument, logits_at
 
 PREFILL_TOKENS = 512  # a step's share of prompts, so that replies under way keep moving
 DISTRIBUTION_BYTES = 2**26
@@ -45,14 +47,18 @@ class _Pool(DynamicCache):  # type: ignore[misc]
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self._capacity = capacity
-        self._stores: dict[int, list[Tensor]] = {}
+        self._stores: dict[object, Tensor] = {}
+
+    def remember(self, name: object, new: Tensor) -> Tensor:
+        """Both are [tokens, heads, width]."""
+        if name not in self._stores:
+            self._stores[name] = new.new_empty(self._capacity, *new.shape[1:])
+        return self._stores[name].index_copy_(0, self.write, new).index_select(0, self.read)
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        if layer not in self._stores:
-            self._stores[layer] = [new.new_empty(self._capacity, new.shape[1], new.shape[3]) for new in (keys, values)]
         return tuple(
-            store.index_copy_(0, self.write, new[0].transpose(0, 1)).index_select(0, self.read).transpose(0, 1)[None]
-            for store, new in zip(self._stores[layer], (keys, values), strict=True)
+            self.remember((layer, part), new[0].transpose(0, 1)).transpose(0, 1)[None]
+            for part, new in enumerate((keys, values))
         )
 
 
@@ -61,6 +67,7 @@ class TreeDecoder:
         self._model, self._capacity = model, capacity
         self._pool, self._cache_name = _Pool(capacity), cache_argument(model)
         self._remembered = max(1, DISTRIBUTION_BYTES // (4 * model.get_input_embeddings().num_embeddings))
+        self._is_llama_like = is_llama_like(model)
         self.computed_tokens = 0
         self.clear()
 
@@ -147,15 +154,14 @@ class TreeDecoder:
 
         rows = {node: row for row, node in enumerate(batch)}
         self._pool.write, self._pool.read = tensor([node.slot for node in batch]), tensor(used.nonzero()[0])
-        logits = logits_at(
-            self._model,
-            tensor([rows[node] for node in wanted]),
-            input_ids=tensor([[token for token, _ in batch.values()]]),
-            position_ids=tensor([[len(slots) - 1 for _, slots in batch.values()]]),
-            attention_mask=additive_mask(torch.from_numpy(visible).to(self._model.device), self._model.dtype),
-            use_cache=True,
-            **{self._cache_name: self._pool},
-        )
+        at, ids = tensor([rows[node] for node in wanted]), tensor([token for token, _ in batch.values()])
+        positions = tensor([len(slots) - 1 for _, slots in batch.values()])
+        mask = additive_mask(torch.from_numpy(visible).to(self._model.device), self._model.dtype)
+        if self._is_llama_like:
+            logits = llama_logits(self._model, ids, positions, mask, self._pool.remember, at)
+        else:
+            inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
+            logits = logits_at(self._model, at, **inputs, use_cache=True, **{self._cache_name: self._pool})
         self.computed_tokens += len(batch)
         return dict(zip(wanted, logits, strict=True))
 
