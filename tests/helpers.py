@@ -1,8 +1,10 @@
 import asyncio
+import glob
 import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import sandgym
 from sandgym.agents.scripted import ScriptAgent
@@ -107,6 +109,14 @@ def eventually(condition, seconds=20):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return bool(condition())
+
+
+def children_of(pid):
+    found = []
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError), open(listing) as file:
+            found += map(int, file.read().split())
+    return found
 
 
 def cli(*arguments, **options):

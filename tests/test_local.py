@@ -154,3 +154,20 @@ def test_a_restriction_on_user_namespaces_is_named_with_its_cure(tmp_path):
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
     assert "sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in namespace_advice(tmp_path)
+
+
+def test_a_run_leaves_no_zombies_where_process_1_reaps_none():
+    program = """
+import ctypes, glob, sandgym
+assert ctypes.CDLL(None).prctl(36, 1, 0, 0, 0) == 0  # orphans now come to this process
+assert all(episode.solved for episode in sandgym.run("hello", agent="oracle", per_task=3))
+print(*(open(path).read() for path in glob.glob("/proc/self/task/*/children")))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
+
+
+@pytest.mark.parametrize(("hard", "status", "said"), [(4096, 0, "100%"), (200, 2, "ulimit -Hn")])
+def test_the_limit_on_open_files_is_raised_to_fit_or_the_run_is_refused(hard, status, said):
+    run = [*SANDGYM, "run", "hello", "--agent", "oracle", "-n", "20", "retries=0"]
+    result = subprocess.run(["prlimit", f"--nofile=64:{hard}", *run], capture_output=True, text=True)
+    assert result.returncode == status and said in result.stdout + result.stderr
+    assert "aborted after" not in result.stderr

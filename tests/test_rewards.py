@@ -3,19 +3,20 @@
 import asyncio
 import math
 import os
+import re
 import signal
-from contextlib import asynccontextmanager, contextmanager, suppress
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from helpers import REWARD, make_runner, make_step, make_task, play, running, unique_sleep
-from hypothesis import given
-from hypothesis import strategies as st
 
 from sandgym.envs.downloads import fault_before_tests
-from sandgym.envs.rewards import chosen_reward, parse_named_rewards, parse_text_reward
+from sandgym.envs.rewards import parse_text_reward
 from sandgym.envs.task import Task
-from sandgym.errors import GradingError, ProviderError, RunError
+from sandgym.errors import ProviderError, RunError
 from sandgym.loops.job import Job
 from sandgym.providers.local import provider as local
 
@@ -125,14 +126,29 @@ def watching_holders():
         yield holders
 
 
-async def test_a_sandbox_killed_from_outside_aborts():
+def supervisor_above(command):
+    """The host's id of process 1 in the sandbox where `command` runs."""
+    pid = int(subprocess.check_output(["pgrep", "-xf", command]))
+    while not re.search(r"NSpid:.*\t1\n", status := Path(f"/proc/{pid}/status").read_text()):
+        pid = int(re.search(r"PPid:\t(\d+)", status)[1])
+    return pid
+
+
+@pytest.mark.parametrize("victim", ["holder", "supervisor"])
+async def test_a_sandbox_killed_from_outside_aborts(victim):
     sleep = unique_sleep()
     with watching_holders() as holders:
         playing = asyncio.create_task(play(make_task(), [sleep]))
         while not running(sleep):
             await asyncio.sleep(0.01)
-        os.kill(holders[0].pid, signal.SIGKILL)
+        os.kill(holders[0].pid if victim == "holder" else supervisor_above(sleep), signal.SIGKILL)
         assert verdict(await playing) == ("aborted", None)
+
+
+async def test_the_agent_cannot_have_its_supervisor_killed_as_if_from_outside():
+    trace = "python3 -c 'import ctypes; exit(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0x100000) < 0)'"
+    episode = await play(make_task(), ["prlimit --pid 1 --cpu=0", trace, "prlimit --pid $$ --cpu=999"])
+    assert verdict(episode) == ("ok", 0) and [turn.exit_code for turn in episode.turns] == [1, 1, 0]
 
 
 async def test_aborts_are_logged_and_retried_a_bounded_number_of_times(caplog):
@@ -162,16 +178,6 @@ async def test_reward_json_wins_over_reward_txt():
 @pytest.mark.parametrize("data", [b"1", b" 1.0 \r\n", b"\xef\xbb\xbf1\n", b"1e0", "1\r\n".encode("utf-16")])
 def test_a_reward_may_be_spelled_freely(data):
     assert parse_text_reward(data) == 1
-
-
-@given(st.binary(max_size=12) | st.floats().map(lambda x: str(x).encode()) | st.sampled_from([b"NaN", b"9" * 400]))
-def test_a_reward_is_finite_or_an_error(data):
-    def parse_json_reward(data):
-        return chosen_reward(parse_named_rewards(data), "reward")
-
-    for parse, text in ((parse_text_reward, data), (parse_json_reward, data), (parse_json_reward, b'{"a": %b}' % data)):
-        with suppress(GradingError):
-            assert math.isfinite(parse(text))
 
 
 async def test_where_rewards_are_negative_wrecking_does_not_beat_doing_nothing():

@@ -1,5 +1,6 @@
 """The `sandgym` program, and its exit statuses."""
 
+import gc
 import io
 import logging
 import os
@@ -42,6 +43,7 @@ def _complain(message: str) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the default, a tenth of the start goes on searching fresh imports for cycles
     if isinstance(sys.stdout, io.TextIOWrapper):  # a task's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("sandgym").addHandler(_Notes())
@@ -62,4 +64,5 @@ def main() -> None:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
+    gc.freeze()  # or the interpreter would search every module for cycles on its way out
     sys.exit(status)

@@ -53,9 +53,25 @@ async def _end(starting: asyncio.Future[Process]) -> None:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        assert process.stdin
+        assert process.stdin and process.stdout and process.stderr
         process.stdin.close()
-        await process.communicate()
+        if process.returncode is None or not (process.stdout.at_eof() and process.stderr.at_eof()):
+            await process.communicate()
+
+
+async def hang_up(process: Process, seconds: float) -> None:
+    """Close its stdin, and give it so long to end by itself.
+
+    Children that are killed together with their parent stay zombies where process 1 reaps none, as in a container.
+    """
+    assert process.stdin and process.stdout and process.stderr
+    process.stdin.close()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for stream in (process.stdout, process.stderr):
+                while await stream.read(2**16):
+                    pass
+            await process.wait()
 
 
 async def run(

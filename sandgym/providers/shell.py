@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import posixpath
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network,
 from sandgym.providers.output import Channel, Reply
 from sandgym.providers.snapshots import SaveFiles, take
 
-SUPERVISOR = Path(__file__).with_name("supervisor.sh")
+# Without its comment lines, which bash would read anew for each sandbox.
+SUPERVISOR = re.sub(rb"(?m)^ *(#.*\n)?", b"", Path(__file__).with_name("supervisor.sh").read_bytes())
 ANSWER_SECONDS = 60
 STOP_SECONDS = 20
 NO_SUCH_FILE = 44
@@ -28,7 +30,7 @@ Blame = Callable[[str], Awaitable[Exception]]
 
 def supervisor_argv(workdir: str, user: str = "", entrypoint: Sequence[str] = (), *, keep: bool = False) -> list[str]:
     """What to run as process 1, and as root. The script follows on stdin, where `pgrep -f` does not find it."""
-    loader = f'read -rN{SUPERVISOR.stat().st_size}; eval "$REPLY"'
+    loader = f'read -rN{len(SUPERVISOR)}; eval "$REPLY"'
     return ["bash", "-c", loader, "sandgym", workdir, user, "keep" if keep else "", *entrypoint]
 
 
@@ -113,7 +115,7 @@ async def connect(streams: Streams, blame: Blame) -> AsyncIterator[Connection]:
     """Boot the supervisor at the other end of `streams`. After the block they are the provider's again."""
     connection = Connection(streams, blame)
     try:
-        streams[0].write(SUPERVISOR.read_bytes())
+        streams[0].write(SUPERVISOR)
         reply = await connection.ask("boot", 0)
         if reply.status:
             raise SandboxError(_last_line(reply))

@@ -1,13 +1,12 @@
 """The short way to a new provider: any command line that starts a sandbox with its stdio attached."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from sandgym.errors import ProviderError, SandboxError
 from sandgym.providers.base import DEFAULT_WORKDIR, Sandbox, SandboxSpec
-from sandgym.providers.processes import spawn, to_the_end
+from sandgym.providers.processes import hang_up, spawn, to_the_end
 from sandgym.providers.shell import STOP_SECONDS, StreamShell, connect, graded_in_place, supervisor_argv
 
 
@@ -24,19 +23,12 @@ async def supervised(
     async def blame(what: str) -> Exception:
         return SandboxError(what) if await healthy() else ProviderError(what)
 
-    async def hang_up() -> None:
-        assert process.stdin
-        process.stdin.close()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(STOP_SECONDS):
-                await process.communicate()
-
     workdir = spec.workdir or DEFAULT_WORKDIR
     async with AsyncExitStack() as stack:
         try:
             argv = [*command, *supervisor_argv(workdir, keep=spec.keep_processes)]
             process = await stack.enter_async_context(spawn(argv))
-            stack.push_async_callback(lambda: to_the_end(hang_up()))
+            stack.push_async_callback(lambda: to_the_end(hang_up(process, STOP_SECONDS)))
             assert process.stdin and process.stdout and process.stderr
             connection = await stack.enter_async_context(
                 connect((process.stdin, process.stdout, process.stderr), blame)

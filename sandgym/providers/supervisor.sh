@@ -26,6 +26,7 @@ trap __save EXIT'
 
 boot() {
     [[ -d /logs/verifier ]] || mkdir -p -m 777 /logs/{agent,artifacts,verifier}
+    [[ -s /etc/hosts ]] || printf '127.0.0.1 localhost %s\n::1 localhost\n' "$HOSTNAME" >/etc/hosts
     [[ -d $workdir ]] || mkdir -p -- "$workdir"
     cd -- "$workdir"
     assume "$image_user" || return
@@ -50,9 +51,10 @@ become() {
 # Root can open our descriptors and memory in /proc, and so forge requests, unless we hold a capability that it
 # lacks. Providers that grade in place give us a harmless one for that, CAP_LEASE.
 stand_apart() {
-    local name bits setpriv
-    while read -r name bits && [[ $name != CapEff: ]]; do :; done </proc/1/status
-    ((0x$bits >> 28 & 1)) && setpriv=$(type -P setpriv) && as_user=("$setpriv" --inh-caps=-lease --bounding-set=-lease)
+    local lines line setpriv
+    mapfile -t lines </proc/1/status # at once: for each `read`, the kernel would write it all again
+    for line in "${lines[@]}"; do [[ $line != CapEff:* ]] || break; done
+    ((0x${line: -16} >> 28 & 1)) && setpriv=$(type -P setpriv) && as_user=("$setpriv" --inh-caps=-lease --bounding-set=-lease)
 }
 
 drop_root() {
@@ -166,8 +168,8 @@ put() {
 hush() {
     local path stat tries=20000
     kill -STOP -1
-    for path in /proc/[0-9]*; do # a write that is under way still ends first
-        while [[ $path != /proc/1 ]] && read -r stat <"$path/stat" && [[ ${stat##*) } == [RS]* ]] && ((tries-- > 0)); do :; done
+    for path in /proc/[0-9]*; do # a write that is under way still ends first, and the idle shell has none
+        while [[ $path != /proc/@(1|"$shell") ]] && read -r stat <"$path/stat" && [[ ${stat##*) } == [RS]* ]] && ((tries-- > 0)); do :; done
     done
     return 0
 }

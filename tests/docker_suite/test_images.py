@@ -7,12 +7,14 @@ import subprocess
 
 import pytest
 from boat_stand_in import KEY, StandIn
-from helpers import REWARD, cli, write_task
+from helpers import REWARD, cli, make_task, play, write_task
 from lab import ALIASES, IMAGES, REGISTRY, docker
 
 import sandgym
+from sandgym import SandboxSpec
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.local.provider import LocalProvider
+from sandgym.settings import cache_home
 
 pytestmark = pytest.mark.docker
 
@@ -137,3 +139,21 @@ async def test_prune_keeps_what_is_named_or_in_use(tmp_path):
     listed = cli("images", "list").stdout
     assert [str(task) in listed for task in tasks.values()] == [True, True, False]
     assert subprocess.run(["docker", "image", "inspect", f"{REGISTRY}/base"], capture_output=True).returncode == 0
+
+
+async def test_a_full_disk_is_the_fault_of_the_local_episode_that_filled_it_and_of_no_other():
+    task = make_task(f"set -e; head -c 99k /dev/zero >out; echo 1 >{REWARD}", sandbox=SandboxSpec(image="debian:12"))
+    provider, scratch = LocalProvider(ImageConfig(**IMAGES)), cache_home() / "sandgym/scratch"
+    await provider.rootfs(task.sandbox)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", scratch], check=True)
+
+    class Bystander:
+        async def run(self, env, chat):
+            subprocess.run(["cp", "/dev/zero", scratch / "another"], capture_output=True)
+
+    try:
+        episodes = [await play(task, agent, provider=provider) for agent in ([], ["cp /dev/zero own"], Bystander())]
+    finally:
+        subprocess.run(["umount", scratch], check=True)
+        await provider.close()
+    assert [episode.reward for episode in episodes] == [1, 0, None] and "is full" in episodes[2].reason

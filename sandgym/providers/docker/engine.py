@@ -40,6 +40,7 @@ class SdkEngine:
             advice = "start it, join the docker group, or set DOCKER_HOST"
             raise ConfigError(f"no Docker engine answers at {where} ({type(error).__name__}): {advice}") from None
         self.info: dict[str, Any] = info
+        self._unremoved: set[str] = set()
         self._threads = ThreadPoolExecutor(THREADS, "sandgym-docker")
 
     async def call(self, method: Callable[..., T], *args: Any, **options: Any) -> T:
@@ -71,7 +72,15 @@ class SdkEngine:
             with suppress(NotFound):
                 self.api.remove_container(name, v=True, force=True)
 
+        self._unremoved.add(name)
         await self.call(remove)
+        self._unremoved.discard(name)
+
+    async def remove_leftovers(self) -> None:
+        """Those whose removal failed, as while the engine restarted."""
+        with suppress(ProviderError):  # they have our label, so a sweep will
+            for name in list(self._unremoved):
+                await self.remove(name)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

@@ -99,26 +99,14 @@ class DockerProvider(Provider):
     async def sweep(self) -> list[str]:
         engine, _ = await self._connect()
         api, ours, removed = engine.api, {"label": OWNER_KEY}, []
+        containers = await engine.call(api.containers, all=True, filters=ours)
+        snapshots = await engine.call(api.images, all=True, filters=ours)
+        networks, volumes = await engine.call(api.networks, filters=ours), await engine.call(api.volumes, ours)
         kinds: list[tuple[str, Any, str, Any]] = [
-            ("container", await engine.call(api.containers, all=True, filters=ours), "Id", engine.remove),
-            (
-                "snapshot",
-                await engine.call(api.images, all=True, filters=ours),
-                "Id",
-                partial(engine.call, api.remove_image),
-            ),
-            (
-                "network",
-                await engine.call(api.networks, filters=ours),
-                "Name",
-                partial(engine.call, api.remove_network),
-            ),
-            (
-                "volume",
-                (await engine.call(api.volumes, ours))["Volumes"],
-                "Name",
-                partial(engine.call, api.remove_volume),
-            ),
+            ("container", containers, "Id", engine.remove),
+            ("snapshot", snapshots, "Id", partial(engine.call, api.remove_image)),
+            ("network", networks, "Name", partial(engine.call, api.remove_network)),
+            ("volume", volumes["Volumes"], "Name", partial(engine.call, api.remove_volume)),
         ]
         for kind, things, key, remove in kinds:
             for thing in things or ():
@@ -137,6 +125,7 @@ class DockerProvider(Provider):
         async def connect() -> tuple[SdkEngine, Recipes]:
             engine = await asyncio.to_thread(SdkEngine)
             self._cleanup.callback(engine.close)
+            self._cleanup.push_async_callback(engine.remove_leftovers)
             return engine, Recipes(self._config, platform_of(engine.info["Architecture"]))
 
         return await self._connected.get(None, connect)

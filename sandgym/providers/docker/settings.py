@@ -36,6 +36,8 @@ def container_settings(spec: SandboxSpec, image: Image, network: str, cores: flo
         # The container's stdin closes with our connection, and the supervisor then exits.
         "OpenStdin": True,
         "StdinOnce": True,
+        # It still has loopback, and starts in half the time. The supervisor writes the /etc/hosts that it then lacks.
+        "NetworkDisabled": network == "none",
         "HostConfig": {
             "NetworkMode": network,
             "Memory": spec.memory_mb * 2**20,

@@ -16,13 +16,13 @@ from typing import IO
 
 from sandgym.errors import ProviderError
 from sandgym.providers.local.host import Host
-from sandgym.providers.processes import run, spawn
+from sandgym.providers.processes import hang_up, run, spawn, to_the_end
 
 # Started by root, a sandbox's users are these ids, which own nothing on the host. As the real root it could
 # chmod the host's /dev/null, even with no capabilities.
 FIRST_ID = 2_000_000_000
 ID_COUNT = 65536
-ANSWER_SECONDS = 60
+ANSWER_SECONDS, EXIT_SECONDS = 60, 2
 
 # Root mounts first, since the sandbox's ids could not reach a Python under /root. /host, closed to those ids, has a
 # /proc with nothing mounted over it: without one the kernel refuses to mount another in a user namespace.
@@ -34,7 +34,7 @@ AS_ROOT = (
 
 
 def bare_environment() -> dict[str, str]:
-    return {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin"}
+    return {"PATH": "/usr/bin:/bin:" + os.environ.get("PATH", "")}
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,10 @@ class Holder:
         tar = ["tar", "--file=-", "--numeric-owner", "--xattrs", "--xattrs-include=user.*", *arguments]
         await run(["/bin/sh", "-c", redirect, "sh", *self.entry(), *tar], env=bare_environment())
 
+    async def end(self) -> None:
+        if self.process.returncode is None:
+            await to_the_end(hang_up(self.process, EXIT_SECONDS))
+
     async def answers(self) -> bool:
         assert self.process.stdin and self.process.stdout
         if self.process.stdin.is_closing():
@@ -95,16 +99,9 @@ async def hold(host: Host, mounts: Sequence[str], *, several_users: bool = False
     if host.is_root:
         argv += AS_ROOT
     else:
+        argv += ["--unshare-user", "--uid", "0", "--gid", "0"]
         # With --userns-block-fd, bubblewrap waits for a byte on stdin while we map the ids.
-        argv += [
-            "--unshare-user",
-            "--uid",
-            "0",
-            "--gid",
-            "0",
-            *(["--userns-block-fd", "9"] if subordinate else []),
-            "cat",
-        ]
+        argv += ["--userns-block-fd", "9", "cat"] if subordinate else ["cat"]
     # The shell only moves descriptors. Bubblewrap closes those that it is told of, and cat still needs its own.
     shell = ["/bin/sh", "-c", f'exec "$0" --info-fd 8 "$@" 8>&1{" 9<&0" if subordinate else ""}']
     async with spawn([*shell, *argv], env=bare_environment()) as process:
@@ -113,7 +110,10 @@ async def hold(host: Host, mounts: Sequence[str], *, several_users: bool = False
         if holder is None:
             complaint = await process.stderr.read() if process.stdout.at_eof() else b""
             raise ProviderError(complaint.decode(errors="replace").strip() or "bubblewrap did not start")
-        yield holder
+        try:
+            yield holder
+        finally:
+            await holder.end()
 
 
 async def _map_ids(host: Host, process: Process, subordinate: tuple[int, int] | None) -> Holder | None:

@@ -86,14 +86,12 @@ def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
     args = [*_tmpfs(host, "/", spec.storage_mb), "--dir", "/tests", "--dir", "/logs"]
     args += ["--perms", "0777", "--dir", "/logs/verifier"]
     own = PRIVATE if spec.has_image else (*PRIVATE, *FROM_HOST)
-    shared = [path for path in box.iterdir() if f"/{path.name}" not in own]
+    shared = [f"/{name}" for name in os.listdir(box) if f"/{name}" not in own]
     if not (box / "logs").is_symlink():
-        shared += [box / "logs/agent", box / "logs/artifacts"]
+        shared += ["/logs/agent", "/logs/artifacts"]
     for path in shared:
-        inside = f"/{path.relative_to(box)}"
-        args += (
-            ["--symlink", os.readlink(path), inside] if path.is_symlink() else ["--bind-try", f"/box{inside}", inside]
-        )
+        is_link = os.path.islink(outside := f"{box}{path}")
+        args += ["--symlink", os.readlink(outside), path] if is_link else ["--bind-try", f"/box{path}", path]
     return [*args, *_system(host, spec)]
 
 
@@ -108,17 +106,8 @@ def _tools() -> list[str]:
 
 
 def _system(host: Host, spec: SandboxSpec) -> list[str]:
-    args = [
-        "--proc",
-        "/proc",
-        "--dev",
-        "/dev",
-        "--perms",
-        "1777",
-        *_tmpfs(host, "/dev/shm", 64),
-        "--remount-ro",
-        "/dev",
-    ]
+    args = ["--proc", "/proc", "--dev", "/dev"]
+    args += ["--perms", "1777", *_tmpfs(host, "/dev/shm", 64), "--remount-ro", "/dev"]
     return args if spec.has_image else [*args, *_tools(), "--ro-bind", "/etc", "/etc", "--ro-bind", EXTRAS, EXTRAS]
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import os
+import resource
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, ClassVar
 
 from sandgym.errors import ConfigError, ProviderError, SandboxError
 from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, Network, Provider, Sandbox, SandboxSpec
@@ -28,6 +29,7 @@ from sandgym.providers.snapshots import SavedFiles
 
 log = logging.getLogger(__name__)
 
+DESCRIPTORS = 16  # of a sandbox: three pipes each to its holder, its two shells, its network and a helper
 HOST_TOOLS = Image("", mounts.HOST_TOOLS_ENV, DEFAULT_WORKDIR, "", [])
 GET_SUBORDINATE_IDS = (
     "install the uidmap package and run: sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER"
@@ -35,6 +37,8 @@ GET_SUBORDINATE_IDS = (
 
 
 class LocalProvider(Provider):
+    _tried: ClassVar[bool] = False  # whether a sandbox has started on this host
+
     def __init__(self, images: ImageConfig | None = None) -> None:
         self._host = inspect_host()
         self._config = images or ImageConfig()
@@ -42,7 +46,6 @@ class LocalProvider(Provider):
         self._catalog = Catalog(self._obtain, self._config.jobs)
         self._store = Store(self._host)
         self._no_public_network = why_no_public_network()
-        self._tried = False
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
         host = self._host
@@ -74,10 +77,19 @@ class LocalProvider(Provider):
         if not self._tried:
             try:
                 async with self.open(SandboxSpec()):
-                    self._tried = True
+                    LocalProvider._tried = True
             except ProviderError as error:
                 raise ConfigError(f"local sandboxes cannot start ({error}): {namespace_advice()}") from None
         return warnings
+
+    async def plan(self, specs: Sequence[SandboxSpec], concurrency: int) -> None:
+        """Most systems allow a process 1,024 open files until it asks for more."""
+        needed, (soft, hard) = DESCRIPTORS * concurrency + 256, resource.getrlimit(resource.RLIMIT_NOFILE)
+        if needed > hard:
+            raise ConfigError(
+                f"concurrency: {concurrency} sandboxes need {needed} open files, and `ulimit -Hn` allows {hard}"
+            )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec, archive: IO[bytes] | None = None) -> AsyncIterator[Sandbox]:
@@ -88,6 +100,7 @@ class LocalProvider(Provider):
                 switch = partial(_switch, room.holder, await stack.enter_async_context(AsyncExitStack()))
                 await switch(spec.network)
                 shell = await stack.enter_async_context(room.agent())
+                stack.push_async_callback(room.holder.end)  # first, so that all in it end at once
             except (OSError, SandboxError) as error:  # no agent has acted yet
                 raise ProviderError(f"could not start a sandbox: {error}") from error
             yield ShellSandbox(shell, room.grader, switch, partial(self._save, room))

@@ -1,17 +1,19 @@
 """Images unpacked on this machine, and the scratch folders that sandboxes write over them."""
 
+import asyncio
 import fcntl
 import itertools
 import json
 import os
 import shlex
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
-from sandgym.errors import ProviderError
+from sandgym.errors import ProviderError, SandgymError
 from sandgym.providers.images.builders import Builder, Image
 from sandgym.providers.images.recipe import Recipe
 from sandgym.providers.local import mounts
@@ -22,6 +24,7 @@ from sandgym.providers.processes import run, to_the_end
 from sandgym.settings import cache_home
 
 UPPER = "/layer/upper"
+LEAST_FREE_BYTES = 2**20
 
 _numbers = itertools.count()
 
@@ -56,11 +59,8 @@ class Store:
             view = [*mounts.workshop(self._host), "--bind", str(folder / "root"), "/box"]
             async with hold(self._host, view, several_users=True) as holder:
                 tar = [*holder.entry(), "tar", "-xpf", "-", "-C", "/box", "--numeric-owner", "--anchored"]
-                tar += [
-                    "--exclude=dev/*",
-                    "--exclude=./dev/*",
-                    *([] if self._host.has_several_users else ["--no-same-owner"]),
-                ]
+                tar += ["--exclude=dev/*", "--exclude=./dev/*"]
+                tar += [] if self._host.has_several_users else ["--no-same-owner"]
                 export = builder.export(image, f"{OWNER_KEY}={own_label()}")
                 await run(["bash", "-o", "pipefail", "-c", f"{shlex.join(export)} | {shlex.join(tar)}"])
                 await holder.run("sh", "-c", _finishing_touches())
@@ -89,6 +89,21 @@ class Store:
     @asynccontextmanager
     async def overlay(self, rootfs: Rootfs, archive: IO[bytes] | None) -> AsyncIterator[Holder]:
         """A holder with a writable layer over `rootfs` at /box. `archive` is of an earlier layer."""
+        try:
+            async with self._layered(rootfs, archive) as holder:
+                yield holder
+        except SandgymError:
+            self._check_room()
+            raise
+        self._check_room()
+
+    def _check_room(self) -> None:
+        """Once a sandbox's own files are gone. If the disk is full even so, whatever failed in it was not its doing."""
+        if shutil.disk_usage(self._scratch).free < LEAST_FREE_BYTES:
+            raise ProviderError(f"the disk of {self._scratch} is full")
+
+    @asynccontextmanager
+    async def _layered(self, rootfs: Rootfs, archive: IO[bytes] | None) -> AsyncIterator[Holder]:
         async with self.scratch("layer", "layer/upper", "layer/work") as folder:
             view = ["--ro-bind", str(rootfs.path), "/lower", "--bind", str(folder / "layer"), "/layer"]
             async with hold(self._host, [*mounts.workshop(self._host), *view], several_users=True) as holder:
@@ -141,7 +156,10 @@ class Store:
             return
         with suppress(ProviderError, OSError):  # what stays is left to a later sweep
             if self._host.is_root:
-                await run(["rm", "-rf", "--one-file-system", "--", str(folder)])
+                try:
+                    await asyncio.to_thread(shutil.rmtree, folder)
+                except (OSError, RecursionError):  # an agent can nest folders deeper than Python goes
+                    await run(["rm", "-rf", "--one-file-system", "--", str(folder)])
                 return
             # Only a sandbox's root may delete what its other users made.
             view = [*mounts.workshop(self._host), "--bind", str(folder), "/box"]
