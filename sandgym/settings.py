@@ -177,6 +177,8 @@ def _parse_yaml(text: str, source: str) -> Any:
         raise ConfigError(f"{source}: {line}{error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except (LookupError, AttributeError, TypeError):  # PyYAML checks no value against its tag
+        raise ConfigError(f"{source}: not valid YAML: a value does not fit its !!tag") from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -63,8 +63,19 @@ if dockerd --version | grep -q 'version 20\.'; then echo "{\"deprecated-key-path
 
 ip link set lo up
 ip address add "$SANDGYM_LAB_OUTSIDE/32" dev lo # stands for the world outside
-dockerd --config-file "$lab/daemon.json" --host "$DOCKER_HOST" --data-root "$lab/data" --exec-root "$lab/run" \
-    --pidfile "$lab/pid" &>"$lab/dockerd.log" &
+# As a service manager would, this starts the engine again when it ends, which the soak brings about.
+keep_engine_up() {
+    trap 'kill $!; wait; exit' TERM
+    while :; do
+        rm -f "$lab/pid"
+        dockerd --config-file "$lab/daemon.json" --host "$DOCKER_HOST" --data-root "$lab/data" --exec-root "$lab/run" \
+            --pidfile "$lab/pid" &
+        wait $! || true
+        sleep 2 &
+        wait $!
+    done
+}
+keep_engine_up &>"$lab/dockerd.log" &
 servers=($!)
 docker-registry serve "$lab/registry.yml" &>"$lab/registry.log" &
 servers+=($!)

@@ -15,7 +15,8 @@ if not os.environ.get("SANDGYM_LIVE_BOAT"):
     os.environ.pop("BOAT_API_KEY", None)
 os.environ.pop("HARBOR_ENV_TYPE", None)
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("quick")
+settings.register_profile("deep", derandomize=False, max_examples=3000, deadline=None, database=None, print_blob=True)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture

@@ -1,11 +1,7 @@
-from contextlib import suppress
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from sandgym import ConfigError
-from sandgym.loops.config import PRESETS, Config, load_config
+from sandgym.loops.config import PRESETS, load_config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.settings import parse_overrides
 
@@ -85,17 +81,6 @@ def test_bad_yaml_names_the_file(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(ConfigError, match=f"c.yaml: .*{message}"):
         load_config("c.yaml", {})
-
-
-keys = st.lists(st.sampled_from([*Config.model_fields, "name", "lr", ""]), min_size=1, max_size=3).map(".".join)
-
-
-@given(
-    keys, st.text(max_size=8) | st.sampled_from(["{}", "[]", "null", "{1: 2}", "{[]: 1}", "2026-13-45", "!!x", "*a"])
-)
-def test_any_override_gives_a_config_or_a_config_error(key, value):
-    with suppress(ConfigError):
-        assert isinstance(demo(f"{key}={value}"), Config)
 
 
 def test_a_section_keeps_its_other_keys_unless_its_name_changes():

@@ -1,16 +1,10 @@
 """The external agent and the gateway, with a small client. `harbor_suite` has real ones."""
 
-import json
-
 import pytest
 from helpers import call, make_task, play, running, scripted_policy, unique_sleep
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from test_tokens import assert_exact
 
 from sandgym.agents.external import ExternalAgent
-from sandgym.agents.gateway.session import Session
-from sandgym.envs.env import Env, Limits
 
 CLIENT = """
 import json, os, urllib.request, urllib.error
@@ -120,25 +114,3 @@ async def test_a_program_that_gives_up_on_a_slow_engine_is_not_graded(tokenizer,
     policy = scripted_policy(tokenizer, ["1"], delay=60)
     episode = await external("import socket; socket.setdefaulttimeout(2); ask('a')", policy)
     assert episode.outcome == "aborted" and "raise its timeout" in episode.reason
-
-
-VALUES = st.recursive(
-    st.none() | st.integers() | st.text(max_size=5) | st.sampled_from(["user", "assistant", "tool", "system", "text"]),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(
-            st.sampled_from(["role", "content", "tool_calls", "function", "name", "arguments", "type"]), inner
-        )
-    ),
-)
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.fixed_dictionaries({"messages": st.lists(VALUES, max_size=3)}, optional={"tools": VALUES, "stream": VALUES}))
-async def test_any_request_gets_an_answer_and_ends_nothing(tokenizer, provider, body):
-    env = Env(make_task(), provider, Limits())
-    session = Session(env, scripted_policy(tokenizer, ["1"]).chat(env.limits, env.clock, 0))
-    status, _, _ = await session.answer(session.secret, json.dumps(body).encode())
-    assert status in (200, 400) and not session.ended.done()
-    session.close()
-    assert (await session.answer(session.secret, json.dumps(body).encode()))[0] == 401

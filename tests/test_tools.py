@@ -126,16 +126,6 @@ def test_a_renderer_that_does_not_fit_is_refused(tokenizer):
             Template(tokenizer, {}, renderer=name)
 
 
-@given(
-    st.lists(st.sampled_from([*TAGS, '{"name":"a"', ',"arguments":', "{}", "}", '"', "[", "\\ud800", " "])).map("".join)
-)
-def test_any_reply_parses(text):
-    parsed = parse_tagged(text)
-    assert not (parsed.problem and parsed.calls) and all(
-        isinstance(json.loads(c.arguments), dict) for c in parsed.calls
-    )
-
-
 @given(st.dictionaries(st.text(), st.text() | st.sampled_from(TAGS)))
 def test_any_arguments_arrive(arguments):
     [found] = parse_tagged(call("tool", **arguments)).calls

@@ -1,7 +1,7 @@
 """Small random models of real architectures."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SHAPE = {
     "hidden_size": 32,
@@ -31,6 +31,15 @@ def tiny_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **{**SHAPE, **(TREES | ROWS)[kind], **changes})
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_wide_model(tokenizer_folder, folder):
+    """vLLM's CPU build has attention for heads of 64."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+    shape = {"hidden_size": 64, "head_dim": 64, "initializer_range": 0.1}
+    tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **shape).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def plain_logprobs(model, ids, temperature=1.0):

@@ -36,7 +36,8 @@ def parse_command(reply: str) -> str | None:
         return None
     # A reply may close reasoning that its prompt opened. After the start of a block, the tag is the command's own.
     before, tag, after = reply.partition("</think>")
-    if tag and (reply.lstrip().startswith("<think>") or before.count("```") % 2 == 0):
+    fences = re.findall("`{3,}", before)
+    if tag and (reply.lstrip().startswith("<think>") or fences.count(max(fences, default="")) % 2 == 0):
         reply = after
     lines = iter(reply.replace("\r\n", "\n").split("\n"))
     for line in lines:
