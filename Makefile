@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-docker test-vllm test-verl test-harbor test-viewer test-install soak lint bench
+.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-docker test-vllm test-verl test-harbor test-viewer test-install fuzz soak lint bench
 
 setup: bubblewrap .venv/installed
 
@@ -13,6 +13,7 @@ bubblewrap:
 .venv/installed: pyproject.toml constraints.txt
 	@scripts/make-venv.sh $(PYTHON)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -m compileall -q sandgym
 	@touch $@
 
 demo: setup
@@ -37,8 +38,11 @@ test: setup
 test-docker: setup
 	scripts/docker-lab.sh $(BIN)/pytest -m 'docker and not soak'
 
-soak: setup
-	scripts/docker-lab.sh $(BIN)/pytest -m soak -rP
+fuzz: setup
+	HYPOTHESIS_PROFILE=deep $(BIN)/pytest -m fuzz --numprocesses=auto --maxprocesses=4 --dist=worksteal --timeout=1800
+
+soak: setup vllm model fuzz
+	scripts/docker-lab.sh env "PATH=$$PATH:$(LAB)/vllm/bin" $(BIN)/pytest -m soak -rP --show-capture=stdout
 
 test-vllm: setup vllm model
 	scripts/offline.sh $(BIN)/pytest -m vllm tests/vllm_suite
@@ -69,7 +73,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
-	$(BIN)/python benchmarks/episode.py
-	scripts/docker-lab.sh $(BIN)/python benchmarks/containers.py
-	$(BIN)/python benchmarks/viewer.py
+# ONLY names some of them, as in: make bench ONLY="step sampling"
+bench: setup model
+	scripts/harbor-venv.sh $(LAB)/harbor
+	test -x $(LAB)/trl/bin/pip || $(BIN)/python -m venv $(LAB)/trl
+	$(LAB)/trl/bin/pip install --quiet --requirement scripts/trl-requirements.txt
+	scripts/docker-lab.sh env SANDGYM_PEERS=$(LAB) $(BIN)/python benchmarks/table.py $(ONLY)

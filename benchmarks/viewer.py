@@ -8,8 +8,11 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+
+from measure import Figure, peak_mb
 
 import sandgym
 
@@ -27,33 +30,27 @@ def grow(run: sandgym.RunFolder, seeds: list[sandgym.Episode]) -> None:
 def opened(run: Path) -> tuple[float, float]:
     """Seconds from the command to every view's first answer, and the server's peak megabytes."""
     start = time.monotonic()
-    with subprocess.Popen(
-        [sys.executable, "-m", "sandgym", "view", run, "--port", "0"], stdout=subprocess.PIPE
-    ) as server:
+    argv = [sys.executable, "-m", "sandgym", "view", str(run), "--port", "0"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(run.parent)}) as server:
         assert server.stdout
         url = re.findall(r"http\S+", server.stdout.readline().decode())[0]
         for what in ("runs", "curves", "grid", "aborts", "episodes"):
             urllib.request.urlopen(f"{url}api/{what}?run={run.name}").read()
-        seconds, status = time.monotonic() - start, Path(f"/proc/{server.pid}/status").read_text()
+        seconds, megabytes = time.monotonic() - start, peak_mb(server.pid)
         server.terminate()
-    return seconds, int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1000
+    return seconds, megabytes
 
 
-def main() -> None:
+def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
         seeds = sandgym.run(config="demo", count=10, out=out)
         grow(sandgym.RunFolder.open(out), seeds)
-        os.environ["XDG_CACHE_HOME"] = scratch
         start = time.monotonic()
         with (out / "episodes.jsonl").open() as lines:
             assert sum(bool(json.loads(line)) for line in lines) == EPISODES
-        reading = time.monotonic() - start
-        print(f"reading {(out / 'episodes.jsonl').stat().st_size / 1e6:.0f} MB as JSON: {reading:.1f} s")
-        for name in ("first open, which indexes", "once indexed"):
+        reading, size = time.monotonic() - start, (out / "episodes.jsonl").stat().st_size / 1e6
+        for key in ("first_view_vs_reading", "indexed_view_vs_reading"):
             seconds, megabytes = opened(out)
-            print(f"{name}: {seconds:.1f} s, {seconds / reading:.2f}x that, in {megabytes:.0f} MB")
-
-
-if __name__ == "__main__":
-    main()
+            detail = f"reading {size:.0f} MB {reading:.1f} s, the viewer {seconds:.1f} s in {megabytes:.0f} MB"
+            yield Figure(key, reading / seconds, detail)

@@ -1,0 +1,30 @@
+"""Harbor's own job, on its Docker environment."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from harbor.job import Job
+from harbor.models.job.config import JobConfig
+
+# Without these, each trial waits 10 s for its container to stop, and makes a network.
+TUNING = "services: {main: {init: true, stop_grace_period: 0s, network_mode: none}}"
+
+
+def trials(task: str, count: int, at_once: int) -> dict[str, float]:
+    (tuning := Path("tuning.yaml").absolute()).write_text(TUNING)
+    environment = {"type": "docker", "delete": False, "extra_docker_compose": [tuning]}
+    work = {"tasks": [{"path": task}], "agents": [{"name": "oracle"}], "environment": environment, "quiet": True}
+
+    async def run(name: str, count: int) -> dict[str, float]:
+        config, start = (
+            JobConfig(**work, job_name=name, n_attempts=count, n_concurrent_trials=at_once),
+            time.monotonic(),
+        )
+        result = await (await Job.create(config)).run()
+        seconds = time.monotonic() - start
+        assert [trial.verifier_result.rewards["reward"] for trial in result.trial_results] == [1] * count
+        return {"seconds": seconds}
+
+    asyncio.run(run("warm-up", 1))
+    return asyncio.run(run("timed", count))
