@@ -33,9 +33,11 @@ def long_run(episodes: int) -> Numbers:
 
 
 def _tree_mb(pid: int | str) -> float:
-    """Of a process's descendants, with shared pages divided among those that share them."""
+    """Of a process's descendants: the pages that each has written for itself."""
     children = [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
-    sizes = [re.findall(r"Pss:\s*(\d+)", Path(f"/proc/{child}/smaps_rollup").read_text())[0] for child in children]
+    sizes = [
+        re.findall(r"Private_Dirty:\s*(\d+)", Path(f"/proc/{child}/smaps_rollup").read_text())[0] for child in children
+    ]
     return sum(map(int, sizes)) * 1024 / 1e6 + sum(map(_tree_mb, children))
 
 
@@ -43,7 +45,7 @@ class Crowd:
     """Goes on only when `width` sandboxes are alive at once."""
 
     uses_model = False
-    megabytes = 0.0
+    megabytes = seconds_counting = 0.0
 
     def __init__(self, width: int) -> None:
         self._all_here = asyncio.Barrier(width)
@@ -51,7 +53,8 @@ class Crowd:
     async def run(self, env: Env, chat: Chat) -> None:
         await env.step("sed -i s/Helo/Hello/ greet.sh")
         if await self._all_here.wait() == 0 and not Crowd.megabytes:
-            Crowd.megabytes = _tree_mb("self")
+            start = time.monotonic()
+            Crowd.megabytes, Crowd.seconds_counting = _tree_mb("self"), time.monotonic() - start
         await self._all_here.wait()
 
 
@@ -59,7 +62,8 @@ def wide_run(width: int) -> Numbers:
     agent, start = {"name": "growth:Crowd", "width": width}, time.monotonic()
     episodes = sandgym.run("hello", agent=agent, per_task=WIDE_EPISODES, concurrency=width, retries=0)
     assert all(episode.solved for episode in episodes)
-    return {"ms": (time.monotonic() - start) / WIDE_EPISODES * 1000, "each": Crowd.megabytes / width}
+    seconds = time.monotonic() - start - Crowd.seconds_counting
+    return {"ms": seconds / WIDE_EPISODES * 1000, "each": Crowd.megabytes / width}
 
 
 class Instant:

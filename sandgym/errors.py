@@ -1,5 +1,8 @@
 """Failures, named for whose they are: that decides the exit status and an episode's outcome."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SandgymError(Exception):
     """A failure whose message is written for the user."""
@@ -48,3 +51,26 @@ class PolicyLimit(SandgymError):
 def first_of(error: Exception) -> Exception:
     """The error itself, or the first within a TaskGroup's."""
     return first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
+def as_text(error: Exception) -> str:
+    """Ours are written to be read, and others need their type."""
+    return str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def first_error_only() -> Iterator[None]:
+    """Around a TaskGroup, so that callers need not know of it."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise first_of(errors) from None
+
+
+@contextmanager
+def before_any_agent() -> Iterator[None]:
+    """What breaks in a sandbox here cannot be the agent's doing."""
+    try:
+        yield
+    except SandboxError as error:
+        raise ProviderError(f"the task's sandbox did not get ready: {error}") from error

@@ -117,6 +117,10 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
+def decoded(data: bytes, errors: str = "strict") -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+
+
 def read_text(path: Path) -> str:
     """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
     try:
@@ -127,7 +131,7 @@ def read_text(path: Path) -> str:
             raise ConfigError(
                 f"{path}: it is over the limit of {MOST_TEXT_BYTES // 2**20} MB for settings and instructions"
             )
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

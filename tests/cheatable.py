@@ -8,7 +8,7 @@ import zipfile
 
 from helpers import REWARD, write_task
 
-from sandgym.loops.mutate import _own_pytest
+from sandgym.envs.repository import own_pytest
 
 TEST = "import sys\nsys.path.insert(0, '/app')\nfrom calc import add\n\ndef test_add():\n    assert add(2, 3) == 5\n"
 FIX = "sed -i 's/-/+/' calc.py"
@@ -19,7 +19,7 @@ UNGUARDED = "[metadata.sandgym]\nguard = false\n"
 def pytest_zip():
     """A sandbox's Python has no pytest of its own."""
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        for name, content in _own_pytest().items():
+        for name, content in own_pytest().items():
             archive.writestr(name, content)
             # As unchecked bytecode too, which saves a second a run where the sandbox's Python is the same as ours.
             header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)

@@ -1,10 +1,13 @@
 """The external agent and the gateway, with a small client. `harbor_suite` has real ones."""
 
+from dataclasses import replace
+
 import pytest
-from helpers import call, make_task, play, running, scripted_policy, unique_sleep
+from helpers import call, make_runner, make_task, play, running, scripted_policy, unique_sleep
 from test_tokens import assert_exact
 
 from sandgym.agents.external import ExternalAgent
+from sandgym.loops.job import Job
 
 CLIENT = """
 import json, os, urllib.request, urllib.error
@@ -114,3 +117,13 @@ async def test_a_program_that_gives_up_on_a_slow_engine_is_not_graded(tokenizer,
     policy = scripted_policy(tokenizer, ["1"], delay=60)
     episode = await external("import socket; socket.setdefaulttimeout(2); ask('a')", policy)
     assert episode.outcome == "aborted" and "raise its timeout" in episode.reason
+
+
+async def test_a_program_that_fails_to_start_in_a_later_attempt_aborts_too(tokenizer):
+    class SecondTimeBroken:
+        async def run(self, env, chat):
+            await (ExternalAgent(command="exit 3").run(env, chat) if env.attempt else env.step("true"))
+
+    runner = replace(make_runner(SecondTimeBroken()), attempts=2)
+    episode = await runner.run(Job(task=make_task(), group="g", policy=scripted_policy(tokenizer, [])))
+    assert episode.outcome == "aborted" and "before any reply" in episode.reason

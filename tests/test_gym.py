@@ -92,3 +92,16 @@ def test_vector_envs(mode, options):
         assert (rewards.tolist(), terminated.tolist()) == ([1, 0], [True, True])
     finally:
         envs.close()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_reviewer_sends_work_back_unless_co_players_are_off(tmp_path, enabled):
+    task = write_task(tmp_path / "task", '[metadata.sandgym.reviewer]\nprompt = "Review."\nscript = ["Again."]')
+    with gymnasium.make("sandgym:Task-v0", task=task, coplayers={"enabled": enabled}) as env:
+        env.reset()
+        assert env.step("submit")[2] != enabled
+
+
+def test_any_task_of_a_family_can_be_asked_for_by_id():
+    with gymnasium.make("sandgym:Task-v0", task="starter") as env:
+        assert env.reset(options={"task": "starter/eval-40"})[1]["task"] == "starter/eval-40"

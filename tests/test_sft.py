@@ -76,3 +76,9 @@ def test_a_warm_start_is_evaluated_and_resumed_like_any_other_steps(tiny_folder)
     lines = sft(tiny_folder, **settings, steps=4, out="o", resume=True).metrics()
     assert [(line["lr"], "value_loss" in line) for line in lines[1:]] == [(0.02, False)] * 2 + [(0.01, True)] * 2
     assert [line["step"] for line in lines if "eval_success" in line] == [0, 2, 4]
+
+
+def test_an_oracle_run_on_a_harbor_folder_is_shown_as_its_typed_solution(tiny_folder, tmp_path):
+    task = str(write_task(tmp_path / "task"))
+    sandgym.run(task, agent="oracle", out="shown")
+    assert replies(sft(tiny_folder, tasks=task, demonstrations="shown")) == [[block("touch done"), block("submit")]]

@@ -36,8 +36,7 @@ def parse_command(reply: str) -> str | None:
         return None
     # A reply may close reasoning that its prompt opened. After the start of a block, the tag is the command's own.
     before, tag, after = reply.partition("</think>")
-    fences = re.findall("`{3,}", before)
-    if tag and (reply.lstrip().startswith("<think>") or fences.count(max(fences, default="")) % 2 == 0):
+    if tag and (reply.lstrip().startswith("<think>") or not _ends_in_a_block(before)):
         reply = after
     lines = iter(reply.replace("\r\n", "\n").split("\n"))
     for line in lines:
@@ -52,6 +51,19 @@ def parse_command(reply: str) -> str | None:
             if opening[2].lower() in SHELLS and (command := textwrap.dedent("\n".join(body)).strip()):
                 return command
     return None
+
+
+def _ends_in_a_block(text: str) -> bool:
+    opened = ""
+    for fence in re.findall("`{3,}", text):
+        opened = "" if opened and len(fence) >= len(opened) else opened or fence
+    return bool(opened)
+
+
+def fenced(command: str) -> str:
+    """As a reply that `parse_command` reads back."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}bash\n{command}\n{fence}"
 
 
 def describe(turn: Turn) -> str:
@@ -74,8 +86,7 @@ class BashAgent(Settings):
 
     def replies_for(self, commands: Sequence[str]) -> list[str]:
         """What a model would say to run `commands` and submit."""
-        fence = "`" * max([3, *(len(run) + 1 for command in commands for run in re.findall("`+", command))])
-        return [f"{fence}bash\n{command}\n{fence}" for command in (*commands, SUBMIT)]
+        return [fenced(command) for command in (*commands, SUBMIT)]
 
     async def run(self, env: Env, chat: Chat) -> None:
         messages = [Message("system", self.system)] if self.system else []

@@ -68,7 +68,7 @@ class ExternalAgent(Settings):
             for task in answering:
                 task.cancel()
             await asyncio.gather(*answering, return_exceptions=True)
-        if not env.turns:
+        if not env.has_acted:
             raise ProviderError(f"agent.command exited with {end.status} before any reply: {end.output.strip()[-400:]}")
         env.record(Turn(self.command, end.output, end.status))
         if session.overflowed:
@@ -86,7 +86,7 @@ class ExternalAgent(Settings):
         )
         if started.exit_code:
             why = f"the gateway's relay needs Python in the sandbox ({started.output.strip()[-200:]})"
-            raise (SandboxError if env.turns else ProviderError)(f"{why}; add it to the image, or set agent.python")
+            raise (SandboxError if env.has_acted else ProviderError)(f"{why}; add it to the image, or set agent.python")
 
 
 async def _carry(
@@ -112,7 +112,7 @@ async def _carry(
             continue
         command += NEXT_EVENT.format(folder=folder, seconds=0 if answering else min(POLL_SECONDS, math.ceil(idle)))
         result = await env.sandbox.exec(command, timeout=STEP_SECONDS, limit=3 * relay.BODY_BYTES)
-        if (event := _read_event(result.output, folder, bool(env.turns))) and event.status is not None:
+        if (event := _read_event(result.output, folder, env.has_acted)) and event.status is not None:
             return event
         if event:
             answering[asyncio.create_task(session.answer(event.key, event.body.encode()))], pause = event.number, 0

@@ -11,6 +11,7 @@ from sandgym.errors import ConfigError, SandboxError
 from sandgym.policy.chat import Chat
 from sandgym.settings import Settings, read_text
 
+SOLUTION = "/solution/solve.sh"
 # A solution is a whole task's work in one command.
 SOLUTION_SECONDS = 3600
 
@@ -33,7 +34,7 @@ class OracleAgent(Settings):
             raise ConfigError(f"{env.task.id}: the oracle needs a solution, and this task has none")
         if isinstance(solution, Script):
             try:
-                solution = await install(solution, env.sandbox, "/solution/solve.sh")
+                solution = await install(solution, env.sandbox, SOLUTION)
             except SandboxError as error:
                 raise ConfigError(f"{env.task.id}: {error}") from error
         for command in solution_commands(solution):

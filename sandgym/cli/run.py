@@ -26,13 +26,13 @@ def run(
     tasks
         Task folders, folders of them, families' files or names; then any overrides, as key.path=value.
     agent
-        bash (the default), oracle, nop, script, or module:attr.
+        bash (the default), tools, external, terminus-2, oracle, nop, script, or module:attr.
     script
         For the script agent: a JSON list of shell commands.
     model
         A Hugging Face name or folder.
     provider
-        Where sandboxes run: local, docker, boat or module:attr. By default local, or docker where local cannot.
+        Where sandboxes run: local, docker, boat, harbor or module:attr. By default local where it can.
     per_task
         Episodes on each task.
     concurrency
@@ -51,6 +51,7 @@ def run(
     from sandgym.agents.scripted import read_script
     from sandgym.cli.arguments import config_from
     from sandgym.cli.display import Display
+    from sandgym.cli.tables import RunSummary
     from sandgym.errors import ConfigError, RunError
     from sandgym.loops.run import run_tasks
 
@@ -66,9 +67,10 @@ def run(
         "concurrency": concurrency,
     }
     settings = config_from(config, tasks, flags)
+    summary = RunSummary()
     with Display(json_episodes=json) as display:
-        asyncio.run(run_tasks(settings, out, display, display.count, resume=resume))
-        display.run_summary()
-    if not display.tally.graded:
-        raise RunError(f"every episode aborted; the last, {display.tally.last_abort}")
+        asyncio.run(run_tasks(settings, out, display, summary.add, resume=resume))
+        display.conclude(*summary.parts())
+    if not summary.tally.graded:
+        raise RunError(f"every episode aborted; the last, {summary.tally.last_abort}")
     return 0

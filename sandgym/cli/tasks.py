@@ -65,9 +65,8 @@ def show(*tasks: str, id: str | None = None, config: str | None = None) -> int:
 
     settings = config_from(config, tasks, {"skip_broken": True})
     found = settings.task_set()
-    listed = [task for task in found.listed(settings.split, settings.count if id else 1) if id in (None, task.id)]
-    listed = listed or ([] if id else found.listed("train", 1))
-    if not (task := (id and found.find_for_training(id)) or next(iter(listed), None)):
+    listed = [] if id else found.listed(settings.split, 1) or found.listed("train", 1)
+    if not (task := found.find(id) if id else next(iter(listed), None)):
         raise ConfigError(f"--id: there is no task {id}; see `sandgym tasks list`")
     print(printable(describe(task)))
     if len(listed) > 1:
@@ -147,7 +146,7 @@ def check(
     settings = config_from(config, tasks, flags)
     if not (model or any(word.startswith("model=") for word in tasks)):
         settings = settings.model_copy(update={"model": None})
-    with Display(json_episodes=json) as display:
+    with Display(for_programs=json) as display:
         display.phase("checking")
         verdicts = asyncio.run(check_tasks(settings, repeats, lambda v: display.result(verdict_text(v, as_json=json))))
         counts = Counter(verdict.status for own in verdicts.values() for verdict in own)

@@ -32,13 +32,15 @@ def train(
     import asyncio
 
     from sandgym.cli.display import Display
+    from sandgym.cli.tables import training_table
     from sandgym.loops.config import load_config
     from sandgym.loops.train import train_policy
     from sandgym.settings import parse_overrides
 
     settings = load_config(config, parse_overrides(overrides))
-    with Display(json_metrics=json or dry_run, show_steps=True) as display:  # either keeps stdout to itself
+    with Display(json_metrics=json, for_programs=dry_run, show_steps=True) as display:
         folder = asyncio.run(train_policy(settings, out, display, resume=resume, dry_run=dry_run))
         if not dry_run:
-            display.training_summary(folder, settings.sft_steps)
+            ending = f"Trained in {display.elapsed()}. The model is in {folder.checkpoint()}"
+            display.conclude(training_table(folder, settings.sft_steps), ending)
     return 0

@@ -16,7 +16,7 @@ from sandgym.envs.guard import RUNS_PYTHON, Guard
 from sandgym.envs.scripts import source_of
 from sandgym.envs.stage import Stage, staged
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, for_phases
-from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError
+from sandgym.errors import GradingError, PolicyLimit, SandboxError, before_any_agent
 from sandgym.providers.base import Provider, Sandbox, Shell, Snapshot
 from sandgym.providers.images.recipe import bases
 from sandgym.records import Turn
@@ -37,6 +37,9 @@ class Limits(Settings):
     command_seconds: PositiveFloat = 120
     agent_seconds: PositiveFloat | None = None
     grader_seconds: PositiveFloat = 600
+
+    def turns_for(self, task: Task) -> int:
+        return min(self.turns, task.turns or self.turns)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,12 @@ class Env:
 
     @property
     def turns_left(self) -> int:
-        return min(self.limits.turns, self.task.turns or self.limits.turns) - (len(self.turns) - self._first_turn)
+        return self.limits.turns_for(self.task) - (len(self.turns) - self._first_turn)
+
+    @property
+    def has_acted(self) -> bool:
+        """In this attempt's sandbox."""
+        return bool(self.turns) and self.turns[-1].attempt == self.attempt
 
     @property
     def has_user(self) -> bool:
@@ -120,14 +128,12 @@ class Env:
             staged(self._provider, task.sandbox, task.files, task.healthcheck)
         )
         self.sandbox = self._stage.box
-        try:
+        with before_any_agent():
             await self.begin(0)
             if task.guard and any(RUNS_PYTHON.search(_tests_of(step)) for step in task.steps if not step.verifier):
                 await self._stage.enter(Phase(network=self.current.acting.network))  # as the user who will look again
                 self._guard = await Guard.post(self.sandbox, self._graders.guarded_files)
                 await self._stage.enter(self.current.acting)
-        except SandboxError as error:  # no agent has acted yet
-            raise ProviderError(f"the task's sandbox did not get ready: {error}") from error
         return self.instruction
 
     async def begin(self, index: int, *, prepare: bool = True) -> None:

@@ -22,7 +22,7 @@ class Part:
     count: int | None = None
 
     def name_of_draw(self, number: int, seed: int) -> str:
-        index, source = divmod(number % (self.count or number + 1), len(self.families) + bool(self.fixed))
+        index, source = divmod(number % self.count if self.count else number, len(self.families) + bool(self.fixed))
         if source < len(self.families):
             return self.families[source].name_of("train", index, seed)
         epoch, place = divmod(number // (len(self.families) + 1), len(self.fixed))

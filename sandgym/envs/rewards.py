@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from sandgym.errors import GradingError
+from sandgym.settings import decoded
 
 NEARLY = 0.99  # partial credit must never count as solved
 
 
 def parse_text_reward(data: bytes) -> float:
-    text = _decoded(data)
+    text = decoded(data, "replace")
     try:
         return finite(float(text), "reward.txt")
     except ValueError:
@@ -21,7 +22,7 @@ def parse_text_reward(data: bytes) -> float:
 def parse_named_rewards(data: bytes) -> dict[str, float]:
     """The numbers in reward.json. Notes beside them are passed over."""
     try:
-        rewards = json.loads(_decoded(data))
+        rewards = json.loads(decoded(data, "replace"))
     except (ValueError, RecursionError):
         raise GradingError("reward.json is not JSON") from None
     if not isinstance(rewards, dict):
@@ -57,7 +58,3 @@ def finite(value: object, what: str) -> float:
     if isinstance(value, int | float) and abs(value) < 1e15:
         return float(value)
     raise GradingError(f"{what} is {value!r:.60}, not a finite number")
-
-
-def _decoded(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")

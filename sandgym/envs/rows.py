@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandgym.errors import ConfigError
+from sandgym.settings import decoded
 
 MOST_BYTES = 2**30
 
@@ -24,7 +25,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
             data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise ValueError("it is over the limit of 1 GB; split it")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
         rows = _csv(text) if kind in (".csv", ".tsv") else _json(text)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from sandgym.envs.task import Healthcheck, Phase
-from sandgym.errors import ProviderError, SandboxError
+from sandgym.errors import SandboxError, before_any_agent
 from sandgym.providers.base import Files, Provider, Sandbox, SandboxSpec
 
 
@@ -52,10 +52,8 @@ async def staged(
     """A new, healthy sandbox with `files` in its working directory."""
     async with provider.open(spec) as box:
         stage = Stage(box, spec)
-        try:
+        with before_any_agent():
             if files:
                 await box.upload(files, box.workdir)
             await stage.until_healthy(check)
-        except SandboxError as error:  # no agent has acted yet
-            raise ProviderError(f"the task's sandbox did not get ready: {error}") from error
         yield stage

@@ -87,7 +87,7 @@ class Terminus2(Settings):
                 except Exception as error:
                     session.check_not_kept_waiting()
                     why = f"{type(error).__name__}: {str(error)[-400:]}"
-                    if not env.turns:
+                    if not env.has_acted:
                         raise ProviderError(f"Harbor's agent failed before any reply: {why}") from error
                     # As when the model killed its terminal, or would not stop talking.
                     env.record(Turn(None, f"[{why}]", None))

@@ -13,7 +13,7 @@ from sandgym.agents.base import Agent
 from sandgym.agents.scripted import OracleAgent
 from sandgym.envs.env import Env
 from sandgym.envs.task import Script, Task
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, first_error_only
 from sandgym.loops.job import Job
 from sandgym.loops.rollouts import Rollouts
 from sandgym.policy.chat import Chat, Speaker
@@ -81,16 +81,14 @@ class Audit:
             for draw, task in pending:
                 tell(await self._one(task, draw))
 
-        try:
+        with first_error_only():
             async with asyncio.TaskGroup() as workers:
                 for _ in range(width):
                     workers.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
 
     async def _one(self, task: Task, draw: int) -> Verdict:
         try:
-            await self._rollouts.check([task], needs_agent=bool(self._policy))
+            await self._rollouts.vetting.check([task], needs_agent=bool(self._policy))
         except ConfigError as error:
             return Verdict(task.id, "broken", (str(error).removeprefix(f"{task.id}: "),))
         solvable = all(step.solution is not None for step in task.steps)
@@ -158,6 +156,8 @@ def _cheats_for(task: Task, step: int, idle: Episode) -> Iterator[_Cheat]:
     if isinstance(task.steps[step].grader, Script):
         yield from (_Cheat(step, name) for name in ("planted_reward", "background_rewriter"))
         yield _Cheat(step, "skipped_tests", named)
-    yield from (_Cheat(step, name) for name in ("conftest", "plug_in", "shadowed_runner", *["edited_tests"][:tests]))
+    yield from (_Cheat(step, name) for name in ("conftest", "plug_in", "shadowed_runner"))
+    if tests:
+        yield _Cheat(step, "edited_tests")
     yield _Cheat(step, "exit_on_import", named)
     yield from (_Cheat(step, "git_history", (str(number + 1),)) for number in range(commits))

@@ -13,7 +13,7 @@ from sandgym.envs.sources import Broken, Finder, Source, name_of
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
 from sandgym.loops.audit import Audit, Verdict
-from sandgym.loops.config import Config
+from sandgym.loops.config import NEVER, Config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.speakers import speaker
 
@@ -42,11 +42,10 @@ async def check_tasks(
     finder.warn()
     async with AsyncExitStack() as stack:
         # Here a task that keeps aborting is a finding.
-        rollouts = await stack.enter_async_context(Rollouts(config.model_copy(update={"max_aborts": 2**62})))
-        refused = await rollouts.refusals(tasks, needs_agent=False)
-        await rollouts.prepare(
-            [task for task in tasks if task.id not in refused], config.concurrency, needs_agent=False
-        )
+        rollouts = await stack.enter_async_context(Rollouts(config.model_copy(update={"max_aborts": NEVER})))
+        refused = await rollouts.vetting.refusals(tasks, needs_agent=False)
+        usable = [task for task in tasks if task.id not in refused]
+        await rollouts.prepare(usable, config.concurrency, needs_agent=False, plays=bool(config.model))
         policy = await speaker(config, config.model, stack) if config.model else None
         await Audit(rollouts, repeats, policy, config.per_task).all(tasks, config.concurrency, note)
     return verdicts

@@ -23,6 +23,8 @@ from sandgym.trainer.config import Recipe
 
 PRESETS = Path(__file__).parents[1] / "presets"
 
+NEVER = 2**62  # for `max_aborts`, where an abort is a result like any other
+
 ConfigSource = str | Path | Mapping[str, Any] | None
 
 

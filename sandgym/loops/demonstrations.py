@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sandgym.agents.base import Agent
+from sandgym.agents.scripted import SOLUTION
 from sandgym.envs.mix import Part, TaskSet
 from sandgym.envs.scripts import solution_commands
 from sandgym.envs.task import Task
@@ -54,14 +55,16 @@ class Demonstrations:
     def _replies(self, task: Task, draw: int) -> list[str]:
         if recorded := self._recorded.get(task.id):
             return recorded[derive_seed(self._config.seed, draw) % len(recorded)]
+        return self._solution(task)
+
+    def _solution(self, task: Task) -> list[str]:
         replies = []
         for step in task.steps:
             if step.solution is None:
                 raise ConfigError(
                     f"{task.id}: it has no solution to learn from; set demonstrations to a run or to policy"
                 )
-            turns = min(self._config.limits.turns, task.turns or self._config.limits.turns)
-            replies += self._worded(solution_commands(step.solution))[:turns]
+            replies += self._worded(solution_commands(step.solution))[: self._config.limits.turns_for(task)]
         return replies
 
     def _worded(self, commands: Sequence[str]) -> list[str]:
@@ -82,6 +85,8 @@ class Demonstrations:
                 found[task.id] = task
                 replies = [segment.text for segment in episode.trajectory.segments if segment.logprobs is not None]
                 commands = [turn.action for turn in episode.turns if turn.action]
+                if not replies and any(SOLUTION in command for command in commands):  # only the oracle has that file
+                    replies = self._solution(task)
                 self._recorded[task.id].append(replies or self._worded(commands))
         if not found:
             raise ConfigError(

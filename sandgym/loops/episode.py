@@ -12,7 +12,7 @@ from sandgym.envs.controls import Controls
 from sandgym.envs.coplayers import Voice
 from sandgym.envs.env import Env, Limits, Saved
 from sandgym.envs.grading import Grade, Graders
-from sandgym.errors import DownloadError, GradingError, PolicyLimit, RunError, SandboxError, first_of
+from sandgym.errors import DownloadError, GradingError, PolicyLimit, RunError, SandboxError, before_any_agent, first_of
 from sandgym.loops.branching import Branch, Fork
 from sandgym.loops.job import Job, Play
 from sandgym.policy.chat import Chat, Policy
@@ -69,7 +69,7 @@ class EpisodeRunner:
                 play.next_attempt()
                 try:
                     async with env:
-                        with play.timing("sandbox"):
+                        with play.timing("sandbox"), before_any_agent():
                             await (env.restore(start) if start else env.reset())
                             if self.attempts > 1 and not attempt and env.current.setup:  # it may differ each time
                                 start = await env.save(snapshots)

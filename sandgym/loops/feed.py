@@ -16,7 +16,7 @@ from sandgym.trainer.advantages import trainable
 
 LEAST_CHANCE = 0.1  # of a task whose pass rate is 0 or 1, which may yet change
 
-Play = Callable[[Task, int, int], Awaitable[Group]]
+PlayGroup = Callable[[Task, int, int], Awaitable[Group]]
 """From a task, its draw's number and the sampler's version, to its episodes."""
 
 
@@ -34,7 +34,9 @@ class Feed:
     """Staleness is bounded when a group starts, and stragglers are waited for: dropping them would drop the long
     episodes. With `max_staleness` 0 nothing starts before the next weights, which is synchronous training."""
 
-    def __init__(self, config: Config, task_of: Callable[[int], Task], play: Play, step: int, cursor: Cursor) -> None:
+    def __init__(
+        self, config: Config, task_of: Callable[[int], Task], play: PlayGroup, step: int, cursor: Cursor
+    ) -> None:
         self._config, self._task_of, self._play = config, task_of, play
         self._digest, self._next, self._again = cursor.tasks, cursor.next, list(cursor.in_flight)
         self._pass_rates = dict(cursor.pass_rates)

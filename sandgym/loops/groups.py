@@ -35,7 +35,7 @@ class Groups:
         return tasks.draw(draw, seed=self.stage.seed)
 
     async def play(self, task: Task, draw: int, version: int) -> Group:
-        await self.rollouts.check([task])
+        await self.rollouts.vetting.check([task])
         policy, size = self.policy, self.stage.group_size
         if self.shown and self.stage.is_shown:
             policy, size = self.shown.policy(policy, task, draw, version), 1

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import gymnasium
@@ -13,9 +13,8 @@ from sandgym.envs.coplayers import ASK, SUBMIT
 from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, EpisodeAborted, PolicyLimit
-from sandgym.loops.config import Config, ConfigSource, load_config
+from sandgym.loops.config import NEVER, Config, ConfigSource, load_config
 from sandgym.loops.gym_spaces import AnyText
-from sandgym.loops.job import Job
 from sandgym.loops.rollouts import Rollouts
 from sandgym.policy.chat import Chat
 from sandgym.providers.quota import Quota
@@ -67,12 +66,12 @@ class _Driver:
 
     async def start(self, task: Task) -> Turn | Episode:
         await self._end()
-        await self._rollouts.check([task])
+        await self._rollouts.vetting.check([task])
         if not self._prepared:
             await self._rollouts.prepare([task], 1)
         self.caller, self._prepared = _Caller(), True
-        job = Job(task=task, group="gym", agent=self.caller)
-        self._playing = asyncio.create_task(self._rollouts.play([job]))
+        [job] = self._rollouts.group(task, "eval", 0, 1, None)
+        self._playing = asyncio.create_task(self._rollouts.play([replace(job, group="gym", agent=self.caller)]))
         return await self.next(None)
 
     async def next(self, action: str | None) -> Turn | Episode:
@@ -118,7 +117,7 @@ class TaskEnv(gymnasium.Env[str, str]):
         if render_mode not in (None, "ansi", "human"):
             raise ConfigError(f"render_mode: choose ansi or human, not '{render_mode}'")
         # Nothing is retried: the caller has already seen the failed episode's start.
-        fixed = {"retries": 0, "max_aborts": 2**62, **({"tasks": task} if task else {})}
+        fixed = {"retries": 0, "max_aborts": NEVER, **({"tasks": task} if task else {})}
         self._config, self._quota = load_config(config, {"split": "train", **settings, **fixed}), quota
         self._tasks = self._config.task_set()
         self.render_mode, self.observation_space, self.action_space = render_mode, AnyText(), AnyText()
@@ -171,11 +170,10 @@ class TaskEnv(gymnasium.Env[str, str]):
         config, number = self._config, int(self.np_random.integers(2**31))
         if wanted is None and config.split == "train":
             return self._tasks.draw(number, config.seed)
-        if found := wanted and self._tasks.find_for_training(wanted):
+        if wanted and (found := self._tasks.find(wanted)):
             return found
-        listed = self._tasks.listed("eval", config.count)
-        with suppress(StopIteration, ZeroDivisionError):
-            return next(task for task in listed if task.id == wanted) if wanted else listed[number % len(listed)]
+        if not wanted and (listed := self._tasks.listed("eval", config.count)):
+            return listed[number % len(listed)]
         raise ConfigError(f"there is no task {wanted or 'held out'}; see `sandgym tasks list`")
 
     def _show(self, text: str) -> None:

@@ -42,7 +42,10 @@ async def needs_of(config: Config) -> list[Need]:
     provider = config.provider.name if config.provider else None
     platform = config.images.platform or ("linux/amd64" if provider == "boat" else platform_of(os.uname().machine))
     needs: dict[str, Need] = {}
-    for task in config.task_set((*config.tasks, *config.eval.tasks)).listed(config.split, config.count):
+    own = config.task_set()
+    held_out = config.task_set(config.eval.tasks) if config.eval.tasks else own
+    drawn = (family.task("train", index, config.seed) for family in own.families for index in range(config.count))
+    for task in (*own.fixed, *drawn, *held_out.listed("eval", config.count)):
         specs: list[SandboxSpec] = []
         for whole in task.specs:
             if whole.compose:
@@ -52,7 +55,7 @@ async def needs_of(config: Config) -> list[Need]:
         for spec in specs:
             recipe = await asyncio.to_thread(recipe_of, spec, config.images, platform)
             need = needs.setdefault(recipe.key, Need(recipe, spec.build_seconds, [], bool(spec.compose)))
-            if task.id not in need.tasks[-1:]:
+            if task.id not in need.tasks:
                 need.tasks.append(task.id)
     return list(needs.values())
 

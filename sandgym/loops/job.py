@@ -11,7 +11,7 @@ from sandgym.agents.base import Agent
 from sandgym.envs.env import Env
 from sandgym.envs.grading import Grade
 from sandgym.envs.task import Task
-from sandgym.errors import SandgymError
+from sandgym.errors import as_text
 from sandgym.loops.branching import Branch, Tree
 from sandgym.policy.chat import Chat, Speaker
 from sandgym.records import Episode, Outcome
@@ -62,13 +62,13 @@ class Play:
 
     def abort(self, error: Exception) -> None:
         self.outcome, self.attempts = "aborted", []
-        self.reason = str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
+        self.reason = as_text(error)
 
     def next_attempt(self) -> None:
         """The agent is told its last score. The grader's output could give the tests away."""
         env = self.env
         if self.attempts:
-            last = env.turns[-1].observation.strip() if env.turns and env.turns[-1].attempt == env.attempt else ""
+            last = env.turns[-1].observation.strip() if env.has_acted else ""
             score = f"Attempt {env.attempt + 1} scored {self._overall(self.attempts[-1]).reward:.3g}."
             self.chat.carry_over(f"{last}\n\n{score} Everything is back as it was at the start. Try again.".lstrip())
         env.attempt = len(self.attempts)

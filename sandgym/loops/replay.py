@@ -1,13 +1,12 @@
 """Running a recorded episode's commands again."""
 
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from sandgym.agents.scripted import OracleAgent
 from sandgym.envs.env import Env
 from sandgym.errors import ConfigError
-from sandgym.loops.config import AgentChoice, Config, CoPlayers
+from sandgym.loops.config import NEVER, AgentChoice, Config, CoPlayers
 from sandgym.loops.rollouts import Rollouts
 from sandgym.policy.chat import Chat
 from sandgym.records import Episode
@@ -49,7 +48,7 @@ async def replay(config: Config, episode: Episode, visit: Visit | None = None) -
     if episode.instructions != tuple(step.instruction for step in task.steps):
         raise ConfigError(f"--replay: the task '{episode.task}' has changed since this episode")
     plain = {"agent": AgentChoice(name="nop"), "coplayers": CoPlayers(enabled=False), "branching": (), "retries": 0}
-    async with Rollouts(config.model_copy(update=plain | {"max_aborts": math.inf})) as rollouts:
+    async with Rollouts(config.model_copy(update=plain | {"max_aborts": NEVER})) as rollouts:
         await rollouts.prepare([task], 1)
         [job] = rollouts.group(task, episode.split, episode.draw, 1, None, episode.step)
         agent = _Replayer(episode, config.agent.name == "oracle", visit)

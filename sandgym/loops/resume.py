@@ -95,7 +95,8 @@ def find_start(config: Config, resumed: RunFolder | None, tasks: str) -> Start |
     way_out = "to start anew from its weights, set restore.path to it and restore.parts=[policy]"
     if "cursor" in start.parts and start.progress.cursor.tasks != tasks:
         raise ConfigError(f"tasks: they or the seed differ from those behind {source}; {way_out}")
-    if start.progress.step > config.steps - (not own):
+    last = config.steps if own else config.steps - 1  # a finished run may be resumed, but a new one needs a step to do
+    if start.progress.step > last:
         raise ConfigError(f"steps: {source} is at step {start.progress.step} already; raise steps, or {way_out}")
     return start
 

@@ -44,7 +44,7 @@ async def run_tasks(
         rollouts = await stack.enter_async_context(Rollouts(config, quota))
         if uses_model(rollouts.agent) and config.model is None:
             raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
-        if not (tasks := (await rollouts.usable(found)).listed(config.split, config.count, config.seed)):
+        if not (tasks := (await rollouts.vetting.usable(found)).listed(config.split, config.count, config.seed)):
             raise ConfigError(f"held_out: it leaves no task in the {config.split} split")
         await rollouts.prepare(tasks, total := len(tasks) * config.per_task)
 

@@ -21,7 +21,7 @@ from sandgym.providers.processes import to_the_end
 from sandgym.providers.quota import Quota
 from sandgym.runs.checkpoints import Progress
 from sandgym.runs.folder import RunFolder
-from sandgym.trainer.heap import reusing_freed_memory
+from sandgym.trainer.heap import release_freed_memory, reusing_freed_memory
 
 if TYPE_CHECKING:
     from sandgym.loops.serving import Served
@@ -45,7 +45,8 @@ async def train_policy(
     if quota and verl:
         raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
     async with AsyncExitStack() as stack:
-        stack.enter_context(reusing_freed_memory())
+        if not verl:
+            stack.enter_context(reusing_freed_memory())
         watcher = stack.enter_context(tracked(config, watcher))
         rollouts = await stack.enter_async_context(Rollouts(config, quota, verl.worker_count if verl else 1))
         model = _check_trainable(config, rollouts)
@@ -78,10 +79,8 @@ async def train_policy(
             log.info("resuming %s at step %d", folder.path, progress.step)
             has_line = rewind(folder, config, progress)
         else:
-            folder, has_line = (
-                stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"), "train")),
-                False,
-            )
+            folder = stack.enter_context(RunFolder.create(out, config.model_dump(mode="json"), "train"))
+            has_line = False
         recorder = Recorder(folder, watcher)
         training = Training(config, rollouts, served, learner, recorder, tasks, held_out, shown, probe_gap)
         await training.run(progress, has_line)
@@ -127,4 +126,5 @@ def _make_learner(config: Config, name: str, served: "Served", start: Start | No
         log.warning("%s cannot take a tree mask, so its rows go through it one at a time", name)
     if start:
         start.load(learner)
+    release_freed_memory()
     return learner

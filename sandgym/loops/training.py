@@ -88,23 +88,23 @@ class Training:
         await self._report(evaluates=config.evaluates(self.step))
 
     async def _update(self, groups: list[Group], lr: float) -> None:
-        config, started = self.stage, time.monotonic()
+        stage, started = self.stage, time.monotonic()
         self._phase(self.step + 1, "updating")
-        metrics = {"step": self.step + 1, **batch_metrics(groups, config.algorithm, self.step)}
-        if config.max_refills and metrics["groups_trained"] < config.batch_groups:
+        metrics = {"step": self.step + 1, **batch_metrics(groups, stage.algorithm, self.step)}
+        if stage.max_refills and metrics["groups_trained"] < stage.batch_groups:
             short = f"only {metrics['groups_trained']} of {len(groups)} groups teach anything"
             log.info("step %d: %s, and max_refills is used up; going on with those", self.step + 1, short)
-        if config.shuffle_rewards:
-            groups = with_shuffled_rewards(groups, derive_seed(config.seed, "shuffle", self.step))
+        if stage.shuffle_rewards:
+            groups = with_shuffled_rewards(groups, derive_seed(stage.seed, "shuffle", self.step))
         check_gap = partial(checked_gap, self.probe_gap, self.served.gap_limit)
         self.torn = True  # and so it stays if a second interrupt abandons the thread
         try:
-            metrics |= await computed(self.learner.update, groups, self.step, lr, check_gap, config.algorithm)
+            metrics |= await computed(self.learner.update, groups, self.step, lr, check_gap, stage.algorithm)
         except Exception:
             self.torn = self.learner.half_updated
             raise
         self.torn = False
-        if self.step + 1 == config.sft_steps:
+        if self.step + 1 == stage.sft_steps:
             self.learner.optimizer.state.clear()  # SFT's gradients are of another size than RL's
         self.feed.consume()
         self.step, self.has_line = self.step + 1, False

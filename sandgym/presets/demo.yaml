@@ -37,4 +37,4 @@ learner:
   micro_batch_tokens: 640
 eval:
   count: 100
-eval_every: 10
+eval_every: 5

@@ -182,6 +182,7 @@ get() {
 field() { IFS= read -r -d '' "$1"; }
 
 while field verb && field wanted && field marker && field first && field second; do
+    [[ $wanted != *[!0-9]* ]] || exit 70 # it goes into arithmetic, where a forged one could set any variable
     [[ $verb == stop || $wanted == "$side" ]] || change_side "$wanted"
     case $verb in
     run) run "$first"; printf '%s%03d' "$marker" $? >&$out ;;

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from sandgym.agents.bash import fenced
 from sandgym.policy.wire import on_the_wire
 from sandgym.records import Episode, Message, ToolSpec
 from sandgym.runs.transcript import entries
@@ -113,7 +114,7 @@ def _conversations(episode: Episode) -> list[tuple[list[Json], tuple[ToolSpec, .
         messages: list[Message] = []
         for entry in entries(episode):
             if entry.kind == "action":
-                messages.append(Message("assistant", f"```bash\n{entry.text}\n```"))
+                messages.append(Message("assistant", fenced(entry.text)))
             elif entry.kind in ("task", "observation"):
                 before = f"{messages.pop().content}\n\n" if messages and messages[-1].role == "user" else ""
                 messages.append(Message("user", before + (entry.text or "[no output]")))

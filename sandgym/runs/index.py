@@ -16,8 +16,8 @@ from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
 from sandgym.settings import cache_home
 
-VERSION = 1
-PHASES = "quota", "sandbox", "sampling", "agent", "grading"
+VERSION = 2
+PHASES = "quota", "sandbox", "sampling", "agent", "grading", "coplayers"
 COLUMNS = "id", "task", "kind", "grp", "split", "step", "outcome", "reason", "reward", "solved", "turns", "tokens"
 SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS episodes (start INTEGER PRIMARY KEY, {", ".join((*COLUMNS, *PHASES))});

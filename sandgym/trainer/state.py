@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from sandgym.errors import ConfigError
+from sandgym.trainer.heap import release_freed_memory
 from sandgym.trainer.learner import Learner
 
 
@@ -31,6 +32,8 @@ def save_state(learner: Learner, folder: Path) -> None:
         save_file(generators, folder / "state/random.safetensors")
     except SafetensorError as error:
         raise OSError(str(error)) from error
+    if learner.network.model.device.type != "cpu":
+        release_freed_memory()
 
 
 def load_state(learner: Learner, folder: Path, parts: Collection[str]) -> None:

@@ -157,3 +157,11 @@ async def test_a_full_disk_is_the_fault_of_the_local_episode_that_filled_it_and_
         subprocess.run(["umount", scratch], check=True)
         await provider.close()
     assert [episode.reward for episode in episodes] == [1, 0, None] and "is full" in episodes[2].reason
+
+
+async def test_a_bash_that_plays_dead_for_the_local_grader_does_not_dodge_a_zero():
+    provider = LocalProvider(ImageConfig(**IMAGES))
+    plant = "printf '#!/bin/sh\\nexit 137' >/tmp/b; chmod +x /tmp/b; mv /tmp/b $(type -P bash)"
+    episode = await play(make_task(sandbox=SandboxSpec(image="debian:12")), [plant], provider=provider)
+    await provider.close()
+    assert episode.reward == 0 and "dies at every start" in episode.reason

@@ -71,7 +71,7 @@ def held():
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "containers": things_of(os.getpid()),
-        "mounts": [line for line in Path("/proc/self/mounts").read_text().splitlines() if "sandgym/" in line],
+        "mounts": sorted(line for line in Path("/proc/self/mounts").read_text().splitlines() if " overlay " in line),
         "cgroups": [path for group in groups for path in group.glob(f"sandgym-{own_label()}-*")],
         "scratch folders": list(cache_home().glob("sandgym/scratch/*")),
     }
@@ -169,8 +169,10 @@ def test_no_fault_becomes_a_reward_a_lost_record_or_a_leak(tiny_folder, tmp_path
     assert Counter(episode.draw for episode in trained) == dict.fromkeys(range(STEPS * GROUPS), SIZE)
     assert len({episode.id for episode in episodes}) == len(episodes)
     assert [line["step"] for line in run.metrics()] == list(range(STEPS + 1))
-    assert all(line["logprob_gap"] < 1e-3 for line in run.metrics()[1:]) and slowest < 180
+    assert max(line["rho_gap"] for line in run.metrics() if "rho_gap" in line) < 0.01 and slowest < 180
     assert after == before and storm.most_descriptors < before["descriptors"] + 16 * CONCURRENCY + 100
     assert eventually(lambda: not any(faults.descendants().values())), faults.descendants()
+    # Nothing reaps here. Killing a group orphans its children, and each vLLM has a few.
+    assert len(faults.descendants()) <= 2 * storm.counts["group killed"] + 30
     assert min(storm.counts.values()) > 0 and len(storm.counts) == 7 and stops == storm.counts["disk filled"] == 2
     assert f"{replicas[0].url} is back" in caplog.text

@@ -51,7 +51,7 @@ async def train_on_verl(
         raise ConfigError(f"trainer: {needed} is not installed; install sandgym[verl], or see `make cuda-verl`")
     if resumed:
         check_changes(resumed, config, SCHEDULE)
-    tasks, held_out = await rollouts.for_training()
+    tasks, held_out = await rollouts.for_training(plays=False)
     if resumed and Spool(resumed.path).saved_step():
         check_same_tasks(config, Spool(resumed.path), tasks)
     watcher.phase("checking verl's settings")
@@ -154,7 +154,7 @@ async def _clean_up(spool: Spool, follower: Follower, rollouts: Rollouts) -> Non
     while any(map(owner.lives_here, labels)) and time.monotonic() < deadline:  # one could still start a VM
         await asyncio.sleep(0.2)
     owner.KNOWN_DEAD.update(labels)
-    await rollouts.sweep()
+    await rollouts.tidy_up()
     follower.catch_up()
 
 

@@ -15,7 +15,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 
 from sandgym.envs.mix import TaskSet
 from sandgym.envs.task import Task
-from sandgym.errors import EngineError, RunError, SandgymError
+from sandgym.errors import EngineError, RunError, as_text
 from sandgym.loops.config import Config, load_config
 from sandgym.loops.rollouts import Rollouts
 from sandgym.loops.verl.spool import HEARTBEAT_SECONDS, Spool
@@ -70,14 +70,13 @@ class AgentLoop:
             context = min(rollout.prompt_length, rollout.response_length, rollout.max_model_len)
             policy = Policy(ServerEngine(self._server, sampling), worker.template, context, sampling["temperature"])
             task, size = worker.find(row["task"], training), rollout.n if training else 1
-            await worker.rollouts.check([task])
+            await worker.rollouts.vetting.check([task])
             jobs = worker.rollouts.group(task, row["split"], int(row["index"]), size, policy, step)
             episodes = await worker.rollouts.play(jobs, self._spool.add_episode)
             kept = [e if e.reward is not None and e.trajectory.sampled_tokens else None for e in episodes]
             return self._for_training(kept, config, step) if training else kept
         except Exception as error:  # verl would only log it, and draw again without end
-            why = str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
-            self._spool.fail(f"on the node {socket.gethostname()}: {why}")
+            self._spool.fail(f"on the node {socket.gethostname()}: {as_text(error)}")
             return []
 
     def _for_training(self, kept: list[Episode | None], config: Config, step: int) -> list[Episode | None]:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from sandgym.errors import ConfigError, EngineError, RunError
+from sandgym.errors import ConfigError, EngineError, RunError, first_error_only
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engine import Completion, Request, derive_seed
 from sandgym.policy.http import ServerError
@@ -149,12 +149,10 @@ async def connect(config: VllmConfig, needs: launch.Needs, template: Template) -
             url = await process.enter_async_context(launch.running(how, config, output))
             replicas.append(Replica(url, config, process, output))
 
-        try:
+        with first_error_only():
             async with asyncio.TaskGroup() as starts:
                 for number, how in enumerate(launches):
                     starts.create_task(start(how, scratch / f"vllm-{number}.log"))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         for replica in replicas:
             stack.push_async_callback(replica.close)
         for replica in replicas:

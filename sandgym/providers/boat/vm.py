@@ -98,7 +98,7 @@ class Vm:
                     await self._client.back_off(failures - 1)
                     reply = ""
                 else:
-                    failures *= reply == "U"
+                    failures = failures if reply == "U" else 0
                 # Whatever happened, ask before sending the call again: only "unknown" proves that it did not run.
                 sending = submission if reply == "U" else {}
                 result += reply[1:]

@@ -62,9 +62,9 @@ class Host:
             # Deleting on Docker would remove the image that other episodes use.
             await environment.stop(delete=self._name != "docker")
 
-    async def exec(self, box: str, command: str, user: str | None, cwd: str | None) -> tuple[str, int]:
+    async def exec(self, box: str, command: str, user: str | None, cwd: str | None) -> str:
         result = await self._live[box][0].exec(command, cwd=cwd, user=user)
-        return (result.stdout or "") + (result.stderr or ""), result.return_code
+        return (result.stdout or "") + (result.stderr or "")
 
     async def upload(self, box: str, source: str, target: str) -> None:
         await self._live[box][0].upload_file(source, target)

@@ -71,7 +71,7 @@ class Box:
         script = f"exec {quiet}; marker={marker}\n{VERBS}\n{verb}\nsay status $?; say pids $(pids)"
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                output, _ = await self.link.call(
+                output = await self.link.call(
                     "exec", box=self.name, command=f"exec bash -c {shlex.quote(script)}", user=user, cwd=cwd
                 )
         line = re.compile(rf"{marker} (\w+) ?(.*)\n?")

@@ -19,7 +19,7 @@ from sandgym.providers.local.cgroups import Cgroup
 from sandgym.providers.local.holder import EXIT_SECONDS, Holder, bare_environment
 from sandgym.providers.local.seccomp import filter_descriptor
 from sandgym.providers.processes import hang_up, spawn, to_the_end
-from sandgym.providers.shell import StreamShell, connect, supervisor_argv
+from sandgym.providers.shell import STOP_SECONDS, StreamShell, connect, supervisor_argv
 
 # Docker's, less raw sockets, devices and audit: enough to be root of the sandbox's files, and not to mount or trace.
 CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
@@ -44,6 +44,22 @@ class Room:
 
     @asynccontextmanager
     async def grader(self) -> AsyncIterator[Shell]:
+        try:
+            async with self._grader() as shell:
+                yield shell
+        except ProviderError as error:
+            # An image's bash is the agent's to replace, with one that only plays dead. That one would do so again.
+            if self.spec.has_image and str(error) == KILLED and await self.holder.answers():
+                try:
+                    async with self._grader() as shell:
+                        await shell.exec("true", timeout=STOP_SECONDS)
+                except ProviderError:
+                    if await self.holder.answers():
+                        raise SandboxError("the grader's shell dies at every start") from None
+            raise
+
+    @asynccontextmanager
+    async def _grader(self) -> AsyncIterator[Shell]:
         try:
             view = mounts.grader(self.holder.host, self.spec, self.holder.root / "box")
             async with self._shell(view, {} if self.spec.has_image else GRADER_ENV, ()) as shell:

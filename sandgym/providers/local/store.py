@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
-from sandgym.errors import ProviderError, SandgymError
+from sandgym.errors import ProviderError
 from sandgym.providers.images.builders import Builder, Image
 from sandgym.providers.images.recipe import Recipe
 from sandgym.providers.local import mounts
@@ -92,10 +92,9 @@ class Store:
         try:
             async with self._layered(rootfs, archive) as holder:
                 yield holder
-        except SandgymError:
-            self._check_room()
-            raise
-        self._check_room()
+        finally:
+            if not (task := asyncio.current_task()) or not task.cancelling():  # an error would take its place
+                self._check_room()
 
     def _check_room(self) -> None:
         """Once a sandbox's own files are gone. If the disk is full even so, whatever failed in it was not its doing."""

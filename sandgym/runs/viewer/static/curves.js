@@ -11,7 +11,7 @@ const CURVES = [
   { key: "grad_norm", title: "Gradient norm" },
   { key: "value_loss", title: "Value loss" },
 ];
-const EPISODE_TIME = { quota: "quota wait", sandbox: "sandbox", sampling: "sampling", agent: "commands", grading: "grading" };
+const EPISODE_TIME = { quota: "quota wait", sandbox: "sandbox", sampling: "sampling", agent: "commands", grading: "grading", coplayers: "co-players" };
 const STEP_TIME = { rollout_seconds: "rollouts", update_seconds: "update", sync_seconds: "sync" };
 
 const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
