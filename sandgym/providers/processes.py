@@ -44,7 +44,17 @@ async def spawn(
         # Shielded: on cancellation asyncio would kill the process alone, and strand its children.
         yield await asyncio.shield(starting)
     finally:
-        await to_the_end(_end(starting))
+        if not _has_ended(starting):
+            await to_the_end(_end(starting))
+
+
+def _has_ended(starting: asyncio.Future[Process]) -> bool:
+    if not starting.done() or starting.cancelled() or starting.exception():
+        return False
+    process = starting.result()
+    assert process.stdin and process.stdout and process.stderr
+    pipes_closed = process.stdin.is_closing() and process.stdout.at_eof() and process.stderr.at_eof()
+    return pipes_closed and process.returncode is not None
 
 
 async def _end(starting: asyncio.Future[Process]) -> None:
@@ -53,10 +63,9 @@ async def _end(starting: asyncio.Future[Process]) -> None:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-        assert process.stdin and process.stdout and process.stderr
+        assert process.stdin
         process.stdin.close()
-        if process.returncode is None or not (process.stdout.at_eof() and process.stderr.at_eof()):
-            await process.communicate()
+        await process.communicate()
 
 
 async def hang_up(process: Process, seconds: float) -> None:

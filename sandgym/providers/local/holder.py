@@ -55,6 +55,11 @@ class Holder:
     async def run(self, *argv: str) -> str:
         return await run([*self.entry(), *argv], env=bare_environment())
 
+    async def mount(self, *arguments: str) -> None:
+        """In only the namespaces that this needs, which spares nsenter a fork."""
+        entry = [word for word in self.entry() if word not in ("--net", "--pid", "--uts")]
+        await run([*entry, "mount", "--no-mtab", "--no-canonicalize", *arguments], env=bare_environment())
+
     async def pack(self, folder: str, archive: IO[bytes]) -> None:
         await self._tar(
             ">", archive, "--create", "--sparse", "--format=posix", "--atime-preserve=system", "-C", folder, "."

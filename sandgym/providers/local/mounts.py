@@ -31,6 +31,7 @@ USERS_ETC = {
 }
 SYSTEM_PYTHON = Path("/usr/bin/python3")
 PRIVATE = ("/proc", "/dev", "/tests", "/logs")
+MOUNT_POINTS = ("/boot", "/media", "/mnt", "/sys")
 FROM_HOST = (*TOOLS, EXTRAS, "/etc")
 
 
@@ -79,7 +80,7 @@ def furnish_host_tools(holder: Holder, workdir: str, *, empty: bool) -> None:
 
 
 def agent(host: Host, spec: SandboxSpec) -> list[str]:
-    return ["--bind", "/box", "/", *_system(host, spec)]
+    return ["--bind", "/box", "/", "--dev", "/dev", *_system(host, spec)]
 
 
 def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
@@ -90,9 +91,14 @@ def grader(host: Host, spec: SandboxSpec, box: Path) -> list[str]:
     if not (box / "logs").is_symlink():
         shared += ["/logs/agent", "/logs/artifacts"]
     for path in shared:
-        is_link = os.path.islink(outside := f"{box}{path}")
-        args += ["--symlink", os.readlink(outside), path] if is_link else ["--bind-try", f"/box{path}", path]
-    return [*args, *_system(host, spec)]
+        if os.path.islink(outside := f"{box}{path}"):
+            args += ["--symlink", os.readlink(outside), path]
+        elif path in MOUNT_POINTS and os.path.isdir(outside) and not os.listdir(outside):
+            args += ["--dir", path]  # each bind costs more than the last
+        else:
+            args += ["--bind-try", f"/box{path}", path]
+    # No agent has the holder's /dev, and binding that is quicker than making another.
+    return [*args, "--dev-bind", "/dev", "/dev", *_system(host, spec)]
 
 
 def _tools() -> list[str]:
@@ -106,8 +112,7 @@ def _tools() -> list[str]:
 
 
 def _system(host: Host, spec: SandboxSpec) -> list[str]:
-    args = ["--proc", "/proc", "--dev", "/dev"]
-    args += ["--perms", "1777", *_tmpfs(host, "/dev/shm", 64), "--remount-ro", "/dev"]
+    args = ["--proc", "/proc", "--perms", "1777", *_tmpfs(host, "/dev/shm", 64), "--remount-ro", "/dev"]
     return args if spec.has_image else [*args, *_tools(), "--ro-bind", "/etc", "/etc", "--ro-bind", EXTRAS, EXTRAS]
 
 

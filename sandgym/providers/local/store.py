@@ -111,7 +111,7 @@ class Store:
                 # Volatile, or each unmount would wait for the whole disk to sync.
                 options = f"lowerdir=/lower,upperdir={UPPER},workdir=/layer/work,userxattr,volatile"
                 try:
-                    await holder.run("mount", "--no-mtab", "-t", "overlay", "-o", options, "overlay", "/box")
+                    await holder.mount("-t", "overlay", "-o", options, "overlay", "/box")
                 except ProviderError as error:
                     need = f"it needs Linux 5.11, and {self._scratch} on a local disk (set XDG_CACHE_HOME)"
                     raise ProviderError(f"could not mount an overlay ({error}); {need}") from None
