@@ -142,7 +142,8 @@ async def test_prune_keeps_what_is_named_or_in_use(tmp_path):
 
 
 async def test_a_full_disk_is_the_fault_of_the_local_episode_that_filled_it_and_of_no_other():
-    task = make_task(f"set -e; head -c 99k /dev/zero >out; echo 1 >{REWARD}", sandbox=SandboxSpec(image="debian:12"))
+    test = f"set -e; head -c 99k /dev/zero >/tmp/out; echo 1 >{REWARD}"
+    task = make_task(test, sandbox=SandboxSpec(image="debian:12"))
     provider, scratch = LocalProvider(ImageConfig(**IMAGES)), cache_home() / "sandgym/scratch"
     await provider.rootfs(task.sandbox)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", scratch], check=True)

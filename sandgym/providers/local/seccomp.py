@@ -34,10 +34,11 @@ PROGRAM = b"".join(struct.pack("HBBI", *instruction) for instruction in _program
 
 @contextmanager
 def filter_descriptor() -> Iterator[int]:
-    """For one reading by bubblewrap."""
-    descriptor = os.memfd_create("seccomp")
+    """For one reading by bubblewrap. A pipe, since conda's Python has no `memfd_create`."""
+    reading, writing = os.pipe()
     try:
-        os.pwrite(descriptor, PROGRAM, 0)
-        yield descriptor
+        with open(writing, "wb") as pipe:
+            pipe.write(PROGRAM)
+        yield reading
     finally:
-        os.close(descriptor)
+        os.close(reading)
