@@ -179,5 +179,6 @@ def address():
 def test_the_relay_answers_any_headers(address, headers):
     with socket.create_connection(address, timeout=10) as connection:
         connection.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n".encode())
-        connection.shutdown(socket.SHUT_WR)
+        with suppress(OSError):  # it may have refused and hung up already
+            connection.shutdown(socket.SHUT_WR)
         assert connection.recv(12)[9:] in (b"200", b"411", b"413", b"431")
