@@ -130,10 +130,18 @@ YAML_PIECES += tuple(f"!!{tag} " for tag in ("int", "float", "bool", "binary", "
 @example({"steps": "!!int "})
 @example({"skip_broken": "!!bool maybe"})
 @example({"seed": "!!timestamp x"})
+@example({"engine": json.dumps("😀")})
+@example({"engine": '"\\ud800"'})
 def test_any_overrides_give_a_config_that_can_be_stored_or_a_config_error(overrides):
     with suppress(ConfigError):
         config = load_config("demo", parse_overrides(f"{key}={value}" for key, value in overrides.items()))
         assert config.model_dump(mode="json")
+
+
+@given(st.text())
+@example("😀")
+def test_text_written_as_json_is_read_back(text):
+    assert parse_overrides([f"model={json.dumps(text)}"]) == {"model": text}
 
 
 ODD = json_values("role", "user", "content", "function", "name", "arguments", "type", "text")
