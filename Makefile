@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup bubblewrap demo vllm cuda-vllm cuda-verl model test test-slow test-docker test-vllm test-verl test-harbor test-data test-viewer test-install fuzz soak lint docs bench
+.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-docker test-vllm test-verl test-harbor test-data test-viewer test-install fuzz soak lint docs bench
 
-setup: bubblewrap .venv/installed
+setup: namespaces .venv/installed
 
-bubblewrap:
+namespaces:
 	@[ "$$(uname)" = Linux ] || { echo "Local sandboxes need Linux: use a Linux VM or WSL 2." >&2; exit 1; }
-	@command -v bwrap >/dev/null || scripts/system-install.sh bubblewrap
+	@scripts/offer-apparmor.sh
 
 .venv/installed: pyproject.toml constraints.txt
 	@scripts/make-venv.sh $(PYTHON)
@@ -23,7 +23,7 @@ vllm: .venv/installed
 	$(BIN)/python scripts/build_vllm_cpu.py $(LAB)/vllm
 
 # Their pins conflict, so each has an environment of its own.
-cuda-vllm cuda-verl: cuda-%: bubblewrap
+cuda-vllm cuda-verl: cuda-%: namespaces
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --requirement scripts/cuda-$*.txt
 	[ $* != verl ] || .venv-verl/bin/pip install --no-build-isolation flash-attn==2.8.3

@@ -160,6 +160,8 @@ class Episode:
     """For a repository task: all that the agent changed, as a git diff."""
     tampering: tuple[str, ...] = ()
     """What the guard undid or caught."""
+    refused_hosts: tuple[str, ...] = ()
+    """Each `host:port` that the task's network allowlist refused."""
     grader_output: str = ""
     retries: int = 0
     instructions: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
@@ -52,6 +53,8 @@ class _Event(BaseModel):
 
 class ExternalAgent(Settings):
     """Runs any program that uses OpenAI's chat completions."""
+
+    needs_loopback: ClassVar[bool] = True
 
     command: str = Field(min_length=1)
     """The shell command that starts the program in the sandbox. It finds the task in `$SANDGYM_INSTRUCTION`, and the

@@ -1,6 +1,7 @@
 """The `sandgym doctor` command."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -48,16 +49,23 @@ def _probe_provider(name: str, **spec_fields: Any) -> tuple[str | None, list[str
 
 
 def _check_local() -> Iterator[Finding]:
+    from sandgym.providers.local.advice import advise_on_namespaces, describe_host
+    from sandgym.providers.local.chroot.provider import WEAKER_GUARANTEES
+    from sandgym.providers.local.host import inspect_host
+
+    if sys.platform == "linux":
+        yield Finding("ok", "host", describe_host())
     problem, warnings = _probe_provider("local", cpus=1)
     if problem:
         yield Finding("FAIL", "local", problem)
         return
-    yield Finding("ok", "local", "a local sandbox started")
-    if warnings:
-        yield Finding("note", "limits", "; ".join(warnings))
-        yield Finding("note", "limits", "for cgroups, run as root or under: systemd-run --user --scope sandgym ...")
-    else:
-        yield Finding("ok", "limits", "memory, processes, CPU and disk are enforced")
+    if namespace_problem := inspect_host().namespace_problem:
+        yield Finding("ok", "local", f"a local sandbox started, in a chroot, since {namespace_problem}")
+        yield from (Finding("note", "local" if text == WEAKER_GUARANTEES else "limits", text) for text in warnings)
+        yield Finding("note", "local", f"for tasks that need more, {advise_on_namespaces()}")
+        return
+    yield Finding("ok", "local", "a local sandbox started, in namespaces")
+    yield from _check_limits(warnings)
     problem, image_warnings = _probe_provider("local", image="any")
     if problem:
         yield Finding("note", "images", problem)
@@ -68,14 +76,26 @@ def _check_local() -> Iterator[Finding]:
     yield Finding("note" if problem else "ok", "network", problem or "local can give a task a public network")
 
 
+def _check_limits(warnings: list[str]) -> Iterator[Finding]:
+    from sandgym.providers.local.advice import find_container_kind
+
+    if not warnings:
+        yield Finding("ok", "limits", "memory, processes, CPU and disk are enforced")
+        return
+    yield Finding("note", "limits", "; ".join(warnings))
+    if not find_container_kind():
+        yield Finding("note", "limits", "for cgroups, run as root or under: systemd-run --user --scope sandgym ...")
+
+
 def _check_docker() -> Iterator[Finding]:
     if not shutil.which("docker"):
         install = "Debian and Ubuntu: sudo apt-get install docker.io docker-buildx"
         yield Finding("note", "docker", f"not installed ({install}); local sandboxes do not need it")
         return
-    problem, _ = _probe_provider("docker")
+    problem, warnings = _probe_provider("docker")
     yield Finding("note" if problem else "ok", "docker", problem or "an engine answers")
     if not problem:
+        yield Finding("note", "docker", "; ".join(warnings))
         yield from _check_builder("docker")
 
 

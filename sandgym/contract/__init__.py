@@ -6,14 +6,18 @@ class TestMine(ProviderContract):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("shell", "confinement", "rewards")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("shell", "confinement", "network", "streams", "rewards"))
+)
 
 from sandgym.contract.confinement import ConfinementContract  # noqa: E402
+from sandgym.contract.network import NetworkContract  # noqa: E402
 from sandgym.contract.rewards import RewardContract  # noqa: E402
 from sandgym.contract.shell import ShellContract  # noqa: E402
+from sandgym.contract.streams import StreamContract  # noqa: E402
 
 __all__ = ["ProviderContract"]
 
 
-class ProviderContract(ShellContract, ConfinementContract, RewardContract):
+class ProviderContract(ShellContract, ConfinementContract, NetworkContract, StreamContract, RewardContract):
     """The whole contract. Subclass it under a name that pytest collects, and set the attributes of `ContractBase`."""

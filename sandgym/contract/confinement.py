@@ -1,8 +1,7 @@
-"""Contract tests of users, limits and networks, of isolation from the host, and that a sandbox dies with its owner."""
+"""Contract tests of users and limits, of isolation from the host, and that a sandbox dies with its owner."""
 
 import asyncio
 import json
-import socket
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from sandgym.contract.fixtures import ContractBase, find_pids, unique_sleep
-from sandgym.errors import ConfigError
 
 PACKAGE = {
     "pkg/DEBIAN/control": "Package: hi\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: says hi\n",
@@ -50,17 +48,13 @@ async def wait_until(condition, seconds=30):
             await asyncio.sleep(0.05)
 
 
-def probe_command(address, port):
-    """Return a command that prints "yes" if it can open a TCP connection, and otherwise "no"."""
-    return f"timeout 3 bash -c ': </dev/tcp/{address}/{port}' 2>/dev/null && echo yes || echo no; "
-
-
 class ConfinementContract(ContractBase):
     """Tests that the provider enforces each limit and network mode that it declares."""
 
     async def test_the_agent_is_root_and_keeps_files_where_it_likes(self, provider):
         command = "id -u; for d in . /root /tmp /new; do mkdir -p $d && echo kept >$d/f && cat $d/f; done"
-        assert (await self.run_in_new_sandbox(provider, command)).split() == ["0", *["kept"] * 4]
+        uid, *kept = (await self.run_in_new_sandbox(provider, command)).split()
+        assert (uid == "0") == provider.capabilities(self.spec).root_user and kept == ["kept"] * 4
 
     async def test_the_specs_variables_and_folder_apply(self, provider):
         observed = await self.run_in_new_sandbox(
@@ -108,43 +102,6 @@ class ConfinementContract(ContractBase):
         observed = await self.run_in_new_sandbox(provider, command, storage_mb=8)
         assert "one" in observed and "No space left" in observed
 
-    @pytest.mark.parametrize("mode", ["no-network", "public", "allowlist"])
-    async def test_a_network_mode_holds_or_is_refused(self, provider, mode):
-        if mode not in provider.capabilities(self.spec).networks:
-            with pytest.raises(ConfigError, match=mode):
-                await provider.check(replace(self.spec, network=mode))
-            return
-        if mode == "no-network":
-            assert await self.run_in_new_sandbox(provider, "tail -n +2 /proc/net/route", network=mode) == ""
-        elif self.outside is None:
-            pytest.skip("set `outside` to test a public network")
-        # A sandbox would come to the host's loopback as its own, or through its gateway.
-        program = "import socket; print(socket.inet_ntoa(bytes.fromhex(input().split()[2])[::-1]))"
-        gateway = f'$(sed -n 2p /proc/net/route | python3 -c "{program}" 2>/dev/null || echo 127.0.0.1)'
-        with socket.create_server(("127.0.0.1", 0)) as private:
-            port = private.getsockname()[1]
-            command = f"export G={gateway}; " + probe_command("127.0.0.1", port) + probe_command("$G", port)
-            assert await self.run_in_new_sandbox(provider, command, network=mode) == "no\nno\n"
-        if self.outside:
-            with socket.create_server((self.outside, 0)) as public:
-                observed = await self.run_in_new_sandbox(provider, probe_command(*public.getsockname()), network=mode)
-            assert observed == ("yes\n" if mode == "public" else "no\n")
-
-    async def test_the_network_is_switched_off_and_on(self, provider):
-        self.require(provider, "switches_network")
-        if "public" not in provider.capabilities(self.spec).networks or not self.outside:
-            pytest.skip("it needs a public network, and `outside`")
-        spec = replace(self.spec, other_networks=frozenset({"public"}))
-        await provider.check(spec)
-        with socket.create_server((self.outside, 0)) as server:
-            async with provider.open(spec) as sandbox:
-                probe = probe_command(*server.getsockname())
-                observed = [(await sandbox.exec(probe)).output]
-                for network in ("public", "no-network", "public"):
-                    await sandbox.connect(network)
-                    observed.append((await sandbox.exec(probe)).output)
-        assert observed == ["no\n", "yes\n"] * 2
-
     async def test_the_agent_and_the_grader_each_have_their_own_user(self, provider, sandbox):
         self.require(provider, "several_users")
         await sandbox.become("nobody")
@@ -157,20 +114,6 @@ class ConfinementContract(ContractBase):
         await sandbox.become(None)
         observed.append((await sandbox.exec("id -un; echo $HOME")).output)
         assert observed == ["nobody\nrefused\n", "root\n", "daemon\n", "nobody\n", "root\n/root\n"]
-
-    async def test_sandboxes_on_a_public_network_cannot_reach_each_other(self, provider):
-        if "public" not in provider.capabilities(self.spec).networks:
-            pytest.skip("the provider does not declare a public network")
-        spec = replace(self.spec, network="public")
-        await provider.check(spec)
-        async with provider.open(spec) as first:
-            await first.exec("python3 -m http.server 8000 &>/dev/null &")
-            await first.exec("until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.05; done", timeout=30)
-            print_address = r"grep -B1 '/32 host' /proc/net/fib_trie | grep -oE '([0-9]+\.){3}[0-9]+'"
-            print_address += r" | grep -m1 -v '^127\.'"
-            probe = probe_command((await first.exec(print_address)).output.strip(), 8000)
-            assert (await first.exec(probe)).output == "yes\n"
-            assert await self.run_in_new_sandbox(provider, probe, network="public") == "no\n"
 
     async def test_nothing_of_the_hosts_comes_in(self, provider, monkeypatch, tmp_path):
         monkeypatch.setenv("HOST_SECRET", "hunter2")

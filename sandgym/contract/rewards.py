@@ -76,6 +76,7 @@ class RewardContract(ContractBase):
 
     @pytest.mark.parametrize("keep", [False, True])
     async def test_the_grader_finds_the_agents_files_and_perhaps_its_server(self, provider, keep):
+        self.require(provider, "loopback")
         commands = [
             "mkdir /data; echo kept | tee /data/file /logs/artifacts/file; ln -s data /link; cd /data; export LEAK=1",
             "python3 -m http.server 8000 &",

@@ -17,6 +17,11 @@ class ShellContract(ContractBase):
     async def test_output_streams_merge_in_order_and_the_exit_code_is_kept(self, sandbox):
         assert await sandbox.exec("echo a; echo b >/dev/stderr; printf c; (exit 7)") == Result("a\nb\nc", 7)
 
+    async def test_process_substitution_and_the_standard_streams_paths_work(self, sandbox):
+        command = "sort <(echo b; echo a); diff <(echo c) <(echo c) && echo d | cat /dev/stdin; "
+        command += "(echo e >/dev/stdout) >/tmp/f; cat /tmp/f"
+        assert await sandbox.exec(command) == Result("a\nb\nd\ne\n", 0)
+
     async def test_state_carries_over(self, sandbox):
         await sandbox.exec("cd /tmp; export A=1; b=2; f() { echo 3; }")
         assert (await sandbox.exec("echo $PWD $A $b $(f)")).output == "/tmp 1 2 3\n"

@@ -16,7 +16,7 @@ from sandgym.envs.limits import Limits
 from sandgym.envs.phases import PhaseSwitcher, run_task_command, start_sandbox, wait_until_healthy
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, add_phase_requirements
 from sandgym.errors import GradingError, PolicyLimit, SandboxError, as_provider_error
-from sandgym.providers.base import Capabilities, Provider, Sandbox, Shell, Snapshot
+from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec, Shell, Snapshot
 from sandgym.providers.images.dockerfile import base_images
 from sandgym.records import Turn
 from sandgym.utils.text import read_text
@@ -60,6 +60,7 @@ class Env:
         self._graders = graders or Graders()
         self._reply_function = reply_function
         self._stack = AsyncExitStack()
+        self._sandboxes_with_allowlists: list[Sandbox] = []
         self._guard: TamperGuard | None = None
         self._artifacts: dict[str, bytes] | None = None  # for a separate verifier, once they are collected
         self._first_turn = 0  # the index in `turns` at which the current step began
@@ -105,6 +106,11 @@ class Env:
         """Whether the task has a simulated user to `ask`."""
         return self.task.user is not None
 
+    @property
+    def refused_hosts(self) -> tuple[str, ...]:
+        """Each `host:port` that an allowlist has refused to any of the episode's sandboxes."""
+        return tuple(dict.fromkeys(host for box in self._sandboxes_with_allowlists for host in box.refused_hosts))
+
     async def save(self, keeper: AsyncExitStack) -> EnvSnapshot | None:
         """Take a snapshot that lasts until `keeper` closes. Returns None if the sandbox cannot be saved as it is."""
         if self.step_number > 0 or not self.capabilities.snapshots:
@@ -124,6 +130,7 @@ class Env:
         self._guard = saved.guard
         self._turns_to_replay = deque(saved.turns)
         self.sandbox = await self._stack.enter_async_context(saved.snapshot.open())
+        self._watch_refusals(self.sandbox, self.task.sandbox)
         self._phases = PhaseSwitcher(self.sandbox, self.task.sandbox, self.current_step.acting.user)
         await self._phases.switch(self.current_step.acting)
 
@@ -135,12 +142,13 @@ class Env:
         self.sandbox = await self._stack.enter_async_context(
             start_sandbox(self._provider, task.sandbox, task.files, task.healthcheck)
         )
+        self._watch_refusals(self.sandbox, task.sandbox)
         self._phases = PhaseSwitcher(self.sandbox, task.sandbox)
         with as_provider_error():
             await self.begin_step(0)
             if _needs_tamper_guard(task):
                 # The guard lists files as the default user, who also lists them again before grading.
-                await self._phases.switch(Phase(network=self.current_step.acting.network))
+                await self._phases.switch(replace(self.current_step.acting, user=None))
                 self._guard = await TamperGuard.snapshot(self.sandbox, self._graders.guarded_files)
                 await self._phases.switch(self.current_step.acting)
         return self.instruction
@@ -294,6 +302,7 @@ class Env:
         verifier_sandbox = await stack.enter_async_context(
             start_sandbox(self._provider, spec, verifier.files, verifier.healthcheck)
         )
+        self._watch_refusals(verifier_sandbox, spec)
         if self._artifacts:
             await verifier_sandbox.upload(self._artifacts, "/")
         await PhaseSwitcher(verifier_sandbox, spec).switch(step.grading)
@@ -303,7 +312,7 @@ class Env:
         """Run the verifier's hooks, and download the files that a Script grades. A function fetches its own."""
         step = self.current_step
         for hook in verifier.hooks:
-            await self._phases.switch(Phase(hook.user, step.acting.network))
+            await self._phases.switch(replace(step.acting, user=hook.user))
             await run_task_command(self.sandbox, hook.command, hook.seconds)
         if not isinstance(step.grader, Script):
             return {}
@@ -312,6 +321,10 @@ class Env:
         if self.step_number == len(self.task.steps) - 1:
             await self._stack.aclose()  # nothing needs the agent's sandbox any more
         return artifacts
+
+    def _watch_refusals(self, sandbox: Sandbox, spec: SandboxSpec) -> None:
+        if "allowlist" in spec.networks:
+            self._sandboxes_with_allowlists.append(sandbox)
 
     def _check_budget(self) -> None:
         if self.turns_left <= 0:

@@ -16,8 +16,8 @@ class PhaseSwitcher:
 
     def __init__(self, sandbox: Sandbox, spec: SandboxSpec, user: str | None = None) -> None:
         self._sandbox = sandbox
-        self._default_network = spec.network
-        self._network = spec.network
+        self._default_network = spec.network, spec.allowed_hosts
+        self._network = self._default_network
         self._user = user
 
     async def switch(self, phase: Phase) -> None:
@@ -29,10 +29,14 @@ class PhaseSwitcher:
 
     async def switch_network(self, phase: Phase) -> None:
         """Give the sandbox the phase's network, and leave its user as it is."""
-        network = phase.network or self._default_network
-        if network != self._network:
+        network, allowed_hosts = (phase.network, phase.allowed_hosts) if phase.network else self._default_network
+        if (network, allowed_hosts) == self._network:
+            return
+        if allowed_hosts:
+            await self._sandbox.connect(network, allowed_hosts)
+        else:  # a provider with no allowlists need not take that argument
             await self._sandbox.connect(network)
-            self._network = network
+        self._network = network, allowed_hosts
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sandgym.providers.base import ROOT_USERS, Files, Network, SandboxSpec
+from sandgym.providers.egress.allowlist import normalize_allowed_hosts
 from sandgym.records import Message
 
 Split = Literal["train", "eval"]
@@ -53,6 +54,11 @@ class Phase:
 
     user: str | None = None
     network: Network | None = None
+    allowed_hosts: tuple[str, ...] = ()
+    """What the network `allowlist` lets through in this phase, in place of the sandbox's list."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "allowed_hosts", normalize_allowed_hosts(self.network, self.allowed_hosts))
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,10 @@ class _Environment(BaseEnvironment):  # type: ignore[misc]
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:
-        return EnvironmentCapabilities(disable_internet=True, dynamic_network_policy=True)
+        kinds = "hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv6_addresses", "ipv4_cidrs", "ipv6_cidrs"
+        names = "network_allowlist", *(f"network_allowlist_{kind}" for kind in kinds)
+        allowlists = dict.fromkeys(names, self.provider == "local")
+        return EnvironmentCapabilities(disable_internet=True, dynamic_network_policy=True, **allowlists)
 
     @classmethod
     def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
@@ -87,6 +90,7 @@ class _Environment(BaseEnvironment):  # type: ignore[misc]
             workdir=task.workdir,
             env=self._startup_env(),
             network=network,
+            allowed_hosts=tuple(self.network_policy.allowed_hosts),
             other_networks=frozenset(policy.network_mode.value for policy in self._phase_network_policies) - {network},
             cpus=self._effective_cpus,
             memory_mb=self._effective_memory_mb or SandboxSpec.memory_mb,
@@ -172,7 +176,7 @@ class _Environment(BaseEnvironment):  # type: ignore[misc]
         await self.download_dir_with_exclusions(source_dir=source_dir, target_dir=target_dir, exclude=[])
 
     async def _apply_network_policy(self, network_policy: Any) -> None:
-        await self._box.connect(network_policy.network_mode.value)
+        await self._box.connect(network_policy.network_mode.value, tuple(network_policy.allowed_hosts))
 
     async def _get_shared_provider(self) -> Router:
         """Return this event loop's provider with these settings, and start it if this is the first trial."""

@@ -155,6 +155,8 @@ class Config(TrainConfig):
     """Episodes on each draw."""
     branching: tuple[PositiveInt, ...] = ()
     """How many ways a group [fans out](training.md#branching) before its first turn, its second, and so on."""
+    prestart_sandboxes: bool = True
+    """Start the next step's sandboxes during the update, within `concurrency`. Not with a `quota` of your own."""
     max_refills: NonNegativeInt = 8
     """Further draws in a step, to replace groups with zero advantage (dynamic sampling)."""
     draw_by_pass_rate: bool = False

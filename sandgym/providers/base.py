@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from sandgym.errors import ConfigError
+from sandgym.providers.egress.allowlist import normalize_allowed_hosts
 
 Network = Literal["no-network", "public", "allowlist"]
 
@@ -37,6 +38,8 @@ class SandboxSpec:
     workdir: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     network: Network = "no-network"
+    allowed_hosts: tuple[str, ...] = ()
+    """What the network `allowlist` lets through: host names, `*.` patterns, addresses and CIDR ranges."""
     other_networks: frozenset[Network] = frozenset()
     """The other network modes that the sandbox will be switched to."""
     other_users: bool = False
@@ -51,6 +54,9 @@ class SandboxSpec:
     """A registered provider's name, for runs that name none."""
     hidden: tuple[Path, ...] = ()
     """Host folders that hold tests or solutions, which are hidden even if they lie among the host's tools."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "allowed_hosts", normalize_allowed_hosts(self.network, self.allowed_hosts))
 
     @property
     def has_image(self) -> bool:
@@ -95,14 +101,39 @@ class Shell(Protocol):
         """Continue in a new shell as `user`, or as the image's user if None. Only tasks that name users call this."""
 
 
+class Stream(Protocol):
+    """A two-way stream of bytes to a process or a port in a sandbox."""
+
+    async def read(self) -> bytes:
+        """Wait for the next bytes, and return them. Return b"" once the other end has closed."""
+
+    async def write(self, data: bytes) -> None:
+        """Send `data`, waiting while the other end is behind. It is dropped if that end has closed."""
+
+
 class Sandbox(Shell, Protocol):
     """An isolated environment: the agent's shell, and a way to open a grader's."""
 
     def grading(self) -> AbstractAsyncContextManager[Shell]:
         """Open a clean shell on the same files and network, whose /tests and /logs/verifier the agent cannot reach."""
 
-    async def connect(self, network: Network, /) -> None:
-        """Switch to another of the spec's networks. Needed only with the capability `switches_network`."""
+    @property
+    def refused_hosts(self) -> Sequence[str]:
+        """Each `host:port` that the allowlist has refused so far. Needed only with the network `allowlist`."""
+
+    async def connect(self, network: Network, /, allowed_hosts: Sequence[str] = ()) -> None:
+        """Switch to another of the spec's networks. Needed only with the capability `switches_network`.
+
+        `allowed_hosts` is passed only with the network `allowlist`.
+        """
+
+    def open_stream(self, target: str | int) -> AbstractAsyncContextManager[Stream]:
+        """Open a stream to a command's stdin and stdout, or to a port on the sandbox's loopback.
+
+        It works while the shell is busy. The command runs as the agent's user, in the working directory, and is killed
+        when the block ends. Raise SandboxError if nothing listens on the port. Needed only with the capability
+        `streams`.
+        """
 
     async def snapshot(self) -> "Snapshot | None":
         """Save the files and the shell's user, directory and variables. Needed only with the capability `snapshots`.
@@ -137,6 +168,11 @@ class Capabilities:
     cpus: bool = False
     storage: bool = False
     snapshots: bool = False
+    streams: bool = False
+    loopback: bool = True
+    """Programs can listen on the sandbox's own loopback, and connect to it."""
+    root_user: bool = True
+    """The agent is user 0, and no file's permissions hold it back."""
 
 
 class Provider(ABC):

@@ -24,6 +24,7 @@ EXTRA_FIELDS = (
     "named_rewards",
     "reward_reasons",
     "tampering",
+    "refused_hosts",
     "grader_output",
 )
 

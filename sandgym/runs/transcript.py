@@ -54,6 +54,8 @@ def _describe_rewards(episode: Episode) -> Iterator[str]:
         yield f"{name}: {score:zg} ({reason})" if reason else f"{name}: {score:zg}"
     for finding in episode.tampering:
         yield f"tampering: {finding}"
+    if episode.refused_hosts:
+        yield f"refused by the allowlist: {', '.join(episode.refused_hosts)}"
 
 
 def _prompt_entries(segments: Sequence[Segment]) -> Iterator[TranscriptEntry]:

@@ -19,7 +19,7 @@ from sandgym.providers.images.builders import BuildahBuilder, Builder, DockerBui
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.spec import ImageSpec, make_image_spec, to_docker_platform
 from sandgym.providers.local.host import inspect_host
-from sandgym.providers.local.store import Store
+from sandgym.providers.local.images.store import Store
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,10 @@ async def prune_images(keep: set[str]) -> AsyncIterator[tuple[StoredImage, bool]
         if image.key in keep:
             continue
         if image.place == "local":
-            yield image, await Store(inspect_host(), ImageConfig()).discard(image.key)
+            store = Store(inspect_host(), ImageConfig())
+            is_removed = await store.discard(image.key)
+            await store.close()
+            yield image, is_removed
             continue
         try:
             await builders[image.place].remove(image.source)

@@ -129,7 +129,7 @@ def test_doctor_finds_a_working_sandbox_or_says_how_to_get_one(tmp_path):
     result = cli_in_process("doctor")
     assert result.returncode == 0 and "a local sandbox started" in result.stdout and "gpu" in result.stdout
     result = cli("doctor", env={**os.environ, "PATH": str(tmp_path)})
-    assert result.returncode == 1 and "apt-get install bubblewrap" in result.stdout and "docker.io" in result.stdout
+    assert result.returncode == 0 and "started, in namespaces" in result.stdout and "docker.io" in result.stdout
 
 
 def test_a_plugins_prints_and_secrets_stay_out_of_the_records(tmp_path):

@@ -19,6 +19,7 @@ from sandgym.envs.task import Task
 from sandgym.errors import ProviderError, RunError
 from sandgym.loops.rollout.job import Job
 from sandgym.providers.local import provider as local
+from sandgym.providers.local.launcher import NamespaceLauncher
 
 
 def outcome_and_reward(episode):
@@ -102,7 +103,7 @@ async def test_a_test_upload_that_the_provider_fails_aborts():
                 async def grading():
                     async with real() as shell:
                         os.kill(namespaces[-1].pid, signal.SIGKILL)
-                        await namespaces[-1].process.wait()
+                        await namespaces[-1].client.close()
                         yield shell
 
                 box.grading = grading
@@ -115,17 +116,17 @@ async def test_a_test_upload_that_the_provider_fails_aborts():
 
 @contextmanager
 def record_namespaces():
-    """Yield a list that collects the namespace of each sandbox that is opened."""
+    """Yield a list that collects the init of each sandbox that is opened."""
     namespaces = []
-    real = local.start_namespace_init
+    real = NamespaceLauncher.start_init
 
     @asynccontextmanager
-    async def start_namespace_init(*arguments):
-        async with real(*arguments) as namespace:
-            namespaces.append(namespace)
-            yield namespace
+    async def start_init(*arguments):
+        async with real(*arguments) as init:
+            namespaces.append(init)
+            yield init
 
-    with patch.object(local, "start_namespace_init", start_namespace_init):
+    with patch.object(NamespaceLauncher, "start_init", start_init):
         yield namespaces
 
 

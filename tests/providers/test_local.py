@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -10,14 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import SANDGYM, eventually, find_pids, unique_sleep, write_task
+from helpers import SANDGYM, children_of, eventually, find_pids, unique_sleep, write_task
 
 import sandgym
 from sandgym.contract import ProviderContract
 from sandgym.errors import ConfigError
 from sandgym.providers.base import SandboxSpec
-from sandgym.providers.local import cgroups, mounts
-from sandgym.providers.local.host import inspect_host, namespace_advice
+from sandgym.providers.local import cgroups, host_tools
+from sandgym.providers.local import provider as local
+from sandgym.providers.local.host import inspect_host
 
 
 class TestHostTools(ProviderContract):
@@ -45,7 +47,7 @@ async def test_tools_are_read_only_and_the_rest_is_writable(provider):
 
 
 async def test_our_python_is_used_where_the_system_has_none(provider, monkeypatch):
-    monkeypatch.setattr(mounts, "SYSTEM_PYTHON", Path("/usr/bin/no-python"))
+    monkeypatch.setattr(host_tools, "SYSTEM_PYTHON", Path("/usr/bin/no-python"))
     assert await run_in_new_sandbox(provider, "python -c 'import json, sys; print(sys.version)'") == sys.version + "\n"
 
 
@@ -68,14 +70,14 @@ async def test_a_task_folder_among_the_hosts_tools_is_hidden(provider):
 
 
 def test_the_folder_hidden_from_the_agent_is_the_whole_package():
-    assert Path(sandgym.__file__).resolve().parent == mounts.PACKAGE_DIR
+    assert Path(sandgym.__file__).resolve().parent == host_tools.PACKAGE_DIR
 
 
 @pytest.fixture
-def provider_without_cgroups(provider):
+def provider_without_cgroups(monkeypatch):
     """With resource limits alone, as an ordinary user has."""
-    provider._host = replace(provider._host, cgroups={})
-    return provider
+    monkeypatch.setattr(local, "inspect_host", lambda: replace(inspect_host(), cgroups={}))
+    return local.LocalProvider()
 
 
 async def test_memory_is_limited_without_cgroups(provider_without_cgroups):
@@ -89,13 +91,12 @@ async def test_processes_are_limited_without_cgroups(provider_without_cgroups):
     assert 5 < int(await run_in_new_sandbox(provider_without_cgroups, f'python -c "{program}"', processes=24)) < 24
 
 
-async def test_limits_that_cannot_hold_give_warnings(provider):
-    provider._host = replace(provider._host, cgroups={}, can_size_tmpfs=False)
-    warnings = " ".join(await provider.check(SandboxSpec(cpus=1)))
-    assert all(key in warnings for key in ("memory_mb", "cpus", "storage_mb"))
+async def test_limits_that_cannot_hold_give_warnings(provider_without_cgroups):
+    warnings = " ".join(await provider_without_cgroups.check(SandboxSpec(cpus=1)))
+    assert "memory_mb" in warnings and "cpus" in warnings
 
 
-@pytest.mark.parametrize("spec", [{"compose": Path("a")}, {"network": "allowlist"}, {"workdir": "/usr/a"}])
+@pytest.mark.parametrize("spec", [{"compose": Path("a")}, {"workdir": "/usr/a"}])
 async def test_what_cannot_run_is_refused(provider, spec):
     with pytest.raises(ConfigError):
         await provider.check(SandboxSpec(**spec))
@@ -108,24 +109,54 @@ async def test_closing_leaves_nothing(provider):
         await grader.exec(f"setsid {sleep} & sleep 0.1")
         assert len(find_pids(sleep)) == 2
     assert not find_pids(sleep) and not find_cgroups(os.getpid())
+    await provider.close()
     assert (list_children(), len(os.listdir("/proc/self/fd"))) == before
 
 
 async def test_cancelling_at_any_moment_of_creation_leaves_nothing(provider):
-    name, before = unique_sleep().replace(" ", ""), list_children()
+    before = list_children()
 
     async def live():
-        async with provider.open(SandboxSpec(env={name: "1"}, storage_mb=977)) as sandbox, sandbox.grading():
+        async with provider.open(SandboxSpec()) as sandbox, sandbox.grading():
             await asyncio.Event().wait()
 
-    for milliseconds in range(50):
+    for step in range(300):  # through the launcher's start, and then through a sandbox's
         task = asyncio.create_task(live())
-        await asyncio.sleep(milliseconds / 1000)
+        await asyncio.sleep(step / 20_000)
         task.cancel()
         await asyncio.wait([task])
         assert task.cancelled()
+    [launcher] = list_children() - before
+    async with asyncio.timeout(10):
+        while children_of(launcher):
+            await asyncio.sleep(0.01)
+    await provider.close()
     assert list_children() == before and not find_cgroups(os.getpid())
-    assert eventually(lambda: subprocess.run(["pgrep", "-f", f"{name}|size {977 * 2**20}"]).returncode == 1)
+
+
+async def test_a_launcher_that_was_killed_is_replaced_and_its_sandboxes_go_on(provider):
+    before = list_children()
+    async with provider.open(SandboxSpec()) as sandbox:
+        [launcher] = list_children() - before
+        os.kill(int(launcher), signal.SIGKILL)
+        await asyncio.sleep(0.2)
+        assert await run_in_new_sandbox(provider, "echo new") == "new\n"
+        async with sandbox.grading() as grader:
+            assert (await grader.exec("echo old")).output == "old\n"
+
+
+async def test_the_supervisor_is_closed_to_the_agent_and_shows_nothing_of_the_host(provider):
+    command = "tr -d '\\0' </proc/1/cmdline; for f in environ mem fd/3 root/etc/hosts; do cat /proc/1/$f; done 2>&1"
+    observed = await run_in_new_sandbox(provider, command + "; mount -t tmpfs none /tmp 2>&- || echo no mount")
+    assert observed.startswith("sandgymcat") and observed.count("Permission denied") == 4 and "no mount" in observed
+
+
+async def test_a_link_that_the_agent_leaves_shows_the_grader_nothing_of_the_inits(provider):
+    async with provider.open(SandboxSpec()) as sandbox:
+        await sandbox.exec("ln -s /box /peek; rm -r /logs/agent; ln -s /proc /logs/agent")
+        async with sandbox.grading() as grader:
+            observed = await grader.exec("ls /peek/ 2>&- || echo none; set -- /logs/agent/[0-9]*; echo $#")
+    assert observed.output == "none\n2\n"
 
 
 async def test_a_sandbox_does_not_depend_on_a_short_lived_thread(provider):
@@ -156,12 +187,6 @@ def test_kill_9_ends_a_runs_sandboxes_and_a_sweep_spares_the_living(tmp_path):
         for run in runs:
             run.terminate()
             run.wait()
-
-
-def test_a_restriction_on_user_namespaces_is_named_with_its_fix(tmp_path):
-    (tmp_path / "kernel").mkdir()
-    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
-    assert "sysctl -w kernel.apparmor_restrict_unprivileged_userns=0" in namespace_advice(tmp_path)
 
 
 def test_a_run_leaves_no_zombies_where_process_1_reaps_none():

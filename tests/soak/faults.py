@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import re
 import signal
 import subprocess
 from contextlib import suppress
@@ -19,6 +20,7 @@ from sandgym.utils.owner import OWNER_KEY, owner_label
 from sandgym.utils.processes import PARENT_DEATH_WRAPPER
 
 PR_SET_CHILD_SUBREAPER = 36
+DEPTHS = {"launcher": 0, "init": 1, "supervisor": 2}
 
 
 def adopt_orphans():
@@ -46,15 +48,18 @@ def kill_a_sandbox(kind):
         return (
             bool(names) and not subprocess.run(["docker", "kill", random.choice(names)], capture_output=True).returncode
         )
-    wanted = (lambda argv: argv == [b"cat"]) if kind == "init" else (lambda argv: argv[:2] == [b"bash", b"-c"])
-    with suppress(IndexError, ProcessLookupError):
-        pid = random.choice([pid for pid, argv in descendants().items() if wanted(argv)])
-        if kind != "group":
-            os.kill(pid, signal.SIGKILL)
-        elif (group := os.getsid(pid)) != os.getsid(0):
-            os.killpg(group, signal.SIGKILL)
+    with suppress(IndexError, OSError):
+        runtime = [pid for pid, argv in descendants().items() if argv[:1] == [b"sandgym"]]
+        pid = random.choice([pid for pid in runtime if pid_namespace_depth(pid) == DEPTHS[kind]])
+        os.kill(pid, signal.SIGKILL)
         return True
     return False
+
+
+def pid_namespace_depth(pid):
+    """How many process namespaces lie between us and a process."""
+    ids = [re.search(r"NSpid:(.*)", Path(f"/proc/{name}/status").read_text())[1].split() for name in (pid, "self")]
+    return len(ids[0]) - len(ids[1])
 
 
 def restart_docker(how):

@@ -87,7 +87,7 @@ class Storm:
         self.counts, self.over, self.most_descriptors = Counter(), threading.Event(), 0
 
     def kill_sandboxes(self):
-        for kind in itertools.cycle(["init", "supervisor", "group", "container"]):
+        for kind in itertools.cycle(["init", "supervisor", "launcher", "container"]):
             if self.over.wait(0.4):
                 break
             self.most_descriptors = max(self.most_descriptors, len(os.listdir("/proc/self/fd")))

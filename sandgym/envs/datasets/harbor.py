@@ -197,6 +197,7 @@ class _TaskFolder:
             workdir=table.workdir,
             env=self._expand_variables(table.env, "environment"),
             network=table.network_mode or ("public" if is_online else "no-network"),
+            allowed_hosts=table.allowed_hosts,
             cpus=table.cpus,
             memory_mb=table.memory_mb or table.memory or SandboxSpec.memory_mb,
             storage_mb=table.storage_mb or table.storage or SandboxSpec.storage_mb,
@@ -282,7 +283,8 @@ def _find_near_name(root: Path, name: str) -> str | None:
 
 
 def _build_phase(step_table: AgentTable, task_table: AgentTable) -> Phase:
-    return Phase(step_table.user or task_table.user, step_table.network_mode or task_table.network_mode)
+    network_table = step_table if step_table.network_mode else task_table
+    return Phase(step_table.user or task_table.user, network_table.network_mode, network_table.allowed_hosts)
 
 
 def _build_healthcheck(table: HealthcheckTable | None) -> Healthcheck | None:

@@ -20,6 +20,7 @@ from pydantic import (
 
 from sandgym.errors import ConfigError
 from sandgym.providers.base import Network
+from sandgym.providers.egress.allowlist import normalize_allowed_hosts
 from sandgym.utils.settings import Settings
 from sandgym.utils.text import read_text
 from sandgym.utils.toml import parse_toml
@@ -73,12 +74,11 @@ class WithNetwork(Table):
     """A table that can set a network mode."""
 
     network_mode: Network | None = None
-    allowed_hosts: tuple[str, ...] = ()  # only validated, since `allowlist` is refused before a run starts
+    allowed_hosts: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _check_allowed_hosts(self) -> Self:
-        if self.allowed_hosts and self.network_mode != "allowlist":
-            raise ValueError("allowed_hosts goes with network_mode = 'allowlist'")
+        normalize_allowed_hosts(self.network_mode, self.allowed_hosts)
         return self
 
 

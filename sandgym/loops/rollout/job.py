@@ -106,6 +106,7 @@ class EpisodeState:
             attempt_rewards=tuple(grade.reward for grade in attempt_grades),
             named_rewards=dict(overall.named) if overall else {},
             tampering=tuple(dict.fromkeys(self.env.tampering)),
+            refused_hosts=self.env.refused_hosts,
             grader_output="".join(grade.output for grade in all_grades),
             patch=all_grades[-1].patch if all_grades else None,
             retries=self.retry,

@@ -22,6 +22,7 @@ from sandgym.loops.rollout.group_scoring import GroupScoring
 from sandgym.loops.rollout.job import Job
 from sandgym.loops.rollout.prefetch import ImagePrefetcher
 from sandgym.loops.rollout.preflight import Preflight
+from sandgym.loops.rollout.prestart import PrestartingProvider
 from sandgym.policy.chat import ChatModel
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.quota import Quota
@@ -59,11 +60,14 @@ class RolloutPool:
         self.preflight = Preflight(config, self.agent, self._provider)
         self.prefetcher = ImagePrefetcher(self._provider, tasks_ahead=2 * config.images.jobs)
         self._quota = quota or Quota(config.concurrency)
+        self._prestarting = PrestartingProvider(self._provider, self._quota)
+        # A quota that is passed in may be shared, or limit starts, and a sandbox that waits has no slot in it.
+        self._may_prestart = config.prestart_sandboxes and quota is None
         self._graders = Graders(config.grading)
         self._scorer = RewardScorer(config.rewards, config.limits, config.attempts)
         self._runner = EpisodeRunner(
             agent=self.agent,
-            provider=self._provider,
+            provider=self._prestarting,
             quota=self._quota,
             limits=config.limits,
             retries=config.retries,
@@ -88,6 +92,7 @@ class RolloutPool:
         if self._watchdog:
             self._watchdog.stop()
         await self.prefetcher.close()
+        await self._prestarting.close()
         await self._runner.close()
         await self._scorer.close()
         await self._graders.packages.close()
@@ -135,6 +140,11 @@ class RolloutPool:
         tasks = LazyTasks([*first_tasks.entries, *held_out.entries])
         await self.prepare(tasks, max(max_in_flight, len(held_out)), runs_agent=runs_agent)
         return TaskSplits(train, {task.id: task for task in held_out.entries})
+
+    def prestart(self, specs: list[SandboxSpec]) -> None:
+        """Start a sandbox in the background for each of `specs`, for the episodes that will soon ask for them."""
+        if self._may_prestart:
+            self._prestarting.prestart(specs)
 
     async def lacks_image(self, task: Task) -> bool:
         """Wait for the images of `task`, and return whether one of them cannot be built or pulled."""

@@ -68,6 +68,9 @@ class Preflight:
         warnings = [warning for spec in task.specs for warning in await self._provider.check(spec)]
         if self._config.branching and task.specs and not self._provider.capabilities(task.sandbox).snapshots:
             raise ConfigError("branching needs snapshots: use provider local or docker, and no compose file")
+        needs_loopback = getattr(self._agent, "needs_loopback", False)
+        if needs_loopback and task.specs and not self._provider.capabilities(task.sandbox).loopback:
+            raise ConfigError("this agent needs the capability loopback, which the provider lacks; use provider=docker")
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)

@@ -1,7 +1,7 @@
 """The rollout worker: plain data in, a group of episodes out. A trainer gets all its episodes this way."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -40,6 +40,9 @@ class RolloutWorker(Protocol):
     def prefetch(self, task_id: str) -> None:
         """Start to get the images of a training task that will be drawn soon."""
 
+    def prestart(self, task_ids: Sequence[str], version: int) -> None:
+        """Start the sandboxes of the training groups that will begin once the sampler has policy `version`."""
+
 
 @dataclass(frozen=True)
 class LocalRolloutWorker:
@@ -61,6 +64,18 @@ class LocalRolloutWorker:
         with suppress(ConfigError):  # which its draw will report
             if task := self.tasks.train.find_for_training(task_id):
                 self.pool.prefetcher.start(task)
+
+    def prestart(self, task_ids: Sequence[str], version: int) -> None:
+        phase = self.config.phase_at(version)
+        count = phase.episodes_per_group
+        if phase.branching and phase.make_algorithm().supports_branching:  # the others start from snapshots
+            count = phase.branching[0]
+        specs = []
+        for task_id in task_ids:
+            with suppress(ConfigError):  # which its draw will report
+                if entry := self.tasks.train.find_for_training(task_id):
+                    specs += read_task(entry).specs[:1] * count
+        self.pool.prestart(specs)
 
     async def _run_training(self, request: GroupRequest) -> Group:
         try:  # a family makes new tasks without end, and any of them may be broken

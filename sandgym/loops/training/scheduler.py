@@ -106,6 +106,7 @@ class RolloutScheduler:
             self._last_batch[draw] = group
         self._batch_version += 1
         self._start_groups()
+        self._prestart_next_batch()
         return list(self._last_batch.values())
 
     def take_skipped_count(self) -> int:
@@ -162,6 +163,14 @@ class RolloutScheduler:
         for draw in range(max(self._next_prefetch, self._next_draw), end):
             self._worker.prefetch(self._tasks.task_id_of_draw(draw, self._config.seed))
         self._next_prefetch = end
+
+    def _prestart_next_batch(self) -> None:
+        """Have the worker start, during the update, the sandboxes of the groups that the next weights will allow."""
+        config = self._config
+        if self._batch_version + config.max_staleness < config.steps:
+            draws = [*self._draws_to_repeat, *range(self._next_draw, self._next_draw + config.groups_per_batch)]
+            task_ids = [self._tasks.task_id_of_draw(draw, config.seed) for draw in draws[: config.groups_per_batch]]
+            self._worker.prestart(task_ids, self._batch_version)
 
     async def _roll_out(self, entry: _InFlightGroup, request: GroupRequest) -> None:
         group = await self._worker.run_group(request)

@@ -15,6 +15,7 @@ from sandgym.providers.boat import account
 from sandgym.providers.boat.client import AccountLimits, Client
 from sandgym.providers.boat.config import MACHINES, SANDBOXES_PER_VM, BoatConfig, Machine, choose_machine, divide_limit
 from sandgym.providers.boat.pool import Pool
+from sandgym.providers.boat.streams import open_vm_stream
 from sandgym.providers.boat.vm import VmShell
 from sandgym.providers.docker.settings import CAPABILITIES, make_container_settings, resolve_workdir
 from sandgym.providers.images.catalog import ImageSpecCache
@@ -84,20 +85,27 @@ class BoatProvider(Provider):
         if self._pool is None:
             run_account = account.Account(self._client, self._config, limits)
             self._pool = Pool(self._client, run_account, self._config, self._max_vms(limits), self._images.jobs)
-        async with self._pool.place(spec, image_spec.key, self._choose_machine(spec, limits)) as vm:
+        async with AsyncExitStack() as stack:
+            vm = await stack.enter_async_context(
+                self._pool.place(spec, image_spec.key, self._choose_machine(spec, limits))
+            )
             container = f"sandgym-{secrets.token_hex(8)}"
             try:
                 try:
                     image = await vm.images.obtain(image_spec, spec.build_seconds)
-                    network = await vm.bridge.ensure_network(spec)
-                    settings = make_container_settings(spec, image, network, vm.machine.cpus)
+                    network = await stack.enter_async_context(vm.bridge.lend_network(spec))
+                    engine_info = {"NCPU": vm.machine.cpus, "CpuCfsQuota": True}
+                    settings = make_container_settings(spec, image, network, engine_info)
                     await vm.call("open", container=container, settings=settings)
                 except ProviderError as error:
                     if any(message in str(error).lower() for message in UNHEALTHY_VM_MESSAGES):
                         vm.retired = True
                     raise
-                make_shell = partial(VmShell, vm, container, resolve_workdir(spec, image))
-                yield make_in_place_sandbox(make_shell, await vm.bridge.prepare_switch(container, spec))
+                workdir = resolve_workdir(spec, image)
+                switch_network = await vm.bridge.prepare_switch(container, network, spec)
+                open_stream = partial(open_vm_stream, vm, container, workdir, image.user)
+                make_shell = partial(VmShell, vm, container, workdir)
+                yield make_in_place_sandbox(make_shell, switch_network, open_stream=open_stream)
             finally:
                 with suppress(ProviderError):  # the VM is then retired, and is deleted with its containers
                     await run_shielded(vm.call("close", container=container))

@@ -22,8 +22,10 @@ from pathlib import Path
 from typing import Any
 
 from sandgym.errors import ProviderError, SandboxError
+from sandgym.providers.base import Stream
 from sandgym.providers.docker.container import Socket, run_container
-from sandgym.providers.shell.client import Connection, StreamShell
+from sandgym.providers.docker.streams import open_container_stream
+from sandgym.providers.shell.client import AGENT_ROLE, Connection, StreamShell
 from sandgym.utils import processes
 
 SOCKET = ".sandgym/relay.sock"
@@ -45,6 +47,10 @@ class SocketDockerEngine:
 
     async def start(self, name: str) -> None:
         await self._request("POST", f"{name}/start")
+
+    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
+        settings = {"Cmd": argv, "User": user, "AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
+        return str(json.loads(await self._request("POST", f"{name}/exec", json.dumps(settings)))["Id"])
 
     async def state(self, name: str) -> dict[str, Any]:
         return dict(json.loads(await self._request("GET", f"{name}/json"))["State"])
@@ -68,7 +74,7 @@ class SocketDockerEngine:
 
 
 class Relay:
-    """Serves calls from the host. A call's `verb` names one of the methods from `cancel` to `become`.
+    """Serves calls from the host. A call's `verb` names one of the methods from `cancel` to `close_stream`.
 
     The `shell` argument of a call is the container's name, the working directory and the role.
     """
@@ -78,6 +84,7 @@ class Relay:
         self._expired: asyncio.Future[bytes] = asyncio.Future()  # takes an old result's place: its call did run
         self._expired.cancel()
         self._containers: dict[str, tuple[Connection, AsyncExitStack]] = {}
+        self._streams: dict[str, tuple[Stream, AsyncExitStack]] = {}
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one HTTP request."""
@@ -169,6 +176,26 @@ class Relay:
     async def become(self, shell: list[Any], user: str | None) -> None:
         """Switch the shell to `user`."""
         await self._shell(*shell).become(user)
+
+    async def open_stream(self, name: str, container: str, workdir: str, user: str, target: str | int) -> None:
+        """Open a stream into a container, and keep it under `name`."""
+        stack = AsyncExitStack()
+        shell = self._shell(container, workdir, AGENT_ROLE)
+        opening = open_container_stream(SocketDockerEngine(), container, shell, user, target)
+        self._streams[name] = await stack.enter_async_context(opening), stack
+
+    async def read_stream(self, name: str) -> str:
+        """Wait for a stream's next bytes, and return them as base64."""
+        return base64.b64encode(await self._streams[name][0].read()).decode()
+
+    async def write_stream(self, name: str, data: str) -> None:
+        """Send the base64 `data` on a stream."""
+        await self._streams[name][0].write(base64.b64decode(data))
+
+    async def close_stream(self, name: str) -> None:
+        """Close a stream, if it is open."""
+        if name in self._streams:
+            await self._streams.pop(name)[1].aclose()
 
     def _shell(self, container: str, workdir: str, role: int) -> StreamShell:
         connection, _ = self._containers[container]

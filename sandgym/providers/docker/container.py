@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Protocol
 
 from sandgym.errors import ProviderError, SandboxError
-from sandgym.providers.shell.client import Connection, connect, describe_start_failure
+from sandgym.providers.shell.client import Connection, Streams, connect, describe_start_failure
 from sandgym.utils.aio import run_shielded
 
 # Its stdin closed, it was killed, or its engine restarted. The agent can cause none of these.
@@ -29,6 +29,9 @@ class DockerEngine(Protocol):
 
     async def start(self, name: str) -> None:
         """Start a container."""
+
+    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
+        """Prepare a program to run in a container with its stdio attached, and return the id that starts it."""
 
     async def state(self, name: str) -> dict[str, Any]:
         """Return the `State` section of the container's inspection."""
@@ -75,19 +78,38 @@ async def attach(engine: DockerEngine, name: str, *, start: bool) -> AsyncIterat
 
     async with AsyncExitStack() as stack:
         try:
-            reader, writer = await engine.open_socket()
-            stack.callback(writer.close)
-            await _request_attach(reader, writer, name)
-            stdout = asyncio.StreamReader()
-            stderr = asyncio.StreamReader()
-            demultiplexer = asyncio.create_task(_demultiplex(reader, stdout, stderr))
-            stack.callback(demultiplexer.cancel)
+            path = f"/containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+            streams, demultiplexer = await stack.enter_async_context(open_stdio(engine, path))
             if start:
                 await _start(engine, name)
-            connection = await stack.enter_async_context(connect((writer, stdout, stderr), classify_failure))
+            connection = await stack.enter_async_context(connect(streams, classify_failure))
         except (OSError, EOFError, SandboxError) as error:  # no agent has acted yet
             raise ProviderError(f"could not start a container: {error}") from error
         yield connection
+
+
+@asynccontextmanager
+async def open_stdio(
+    engine: DockerEngine, path: str, body: str = ""
+) -> AsyncIterator[tuple[Streams, asyncio.Task[None]]]:
+    """Make a request that the engine answers with a process's stdio. Yield that, and a task that ends with it."""
+    reader, writer = await engine.open_socket()
+    try:
+        headers = "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Type: application/json"
+        writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        async with asyncio.timeout(120):
+            status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode()
+        if " 101 " not in status:
+            raise ProviderError(f"Docker would not attach: {status}")
+        stdout = asyncio.StreamReader()
+        stderr = asyncio.StreamReader()
+        demultiplexer = asyncio.create_task(_demultiplex(reader, stdout, stderr))
+        try:
+            yield (writer, stdout, stderr), demultiplexer
+        finally:
+            demultiplexer.cancel()
+    finally:
+        writer.close()
 
 
 async def _start(engine: DockerEngine, name: str) -> None:
@@ -95,16 +117,6 @@ async def _start(engine: DockerEngine, name: str) -> None:
         await run_shielded(engine.start(name))
     except ProviderError as error:
         raise ProviderError(describe_start_failure(error)) from error
-
-
-async def _request_attach(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str) -> None:
-    """Ask the engine to turn this HTTP connection into the container's stdio."""
-    request = f"POST /containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
-    writer.write(f"{request}Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n".encode())
-    async with asyncio.timeout(120):
-        status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode()
-    if " 101 " not in status:
-        raise ProviderError(f"Docker would not attach: {status}")
 
 
 async def _demultiplex(

@@ -6,7 +6,6 @@ import ssl
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -17,6 +16,7 @@ from docker.utils import kwargs_from_env, parse_host
 
 from sandgym.errors import ConfigError, ProviderError
 from sandgym.providers.docker.container import Socket
+from sandgym.providers.docker.ssh import SshForward
 
 T = TypeVar("T")
 THREADS = 16
@@ -26,18 +26,25 @@ class SdkDockerEngine:
     """A DockerEngine on Docker's SDK. The constructor blocks while it connects, so call it on a thread."""
 
     def __init__(self) -> None:
+        self._forward: SshForward | None = None
         try:
             options = kwargs_from_env()
             context = None if "base_url" in options else ContextAPI.get_current_context()
             self.address: str = options.get("base_url") or (context and context.Host) or "unix:///var/run/docker.sock"
+            self._url = self.address
             if self.address.startswith("ssh:"):
-                raise ConfigError("DOCKER_HOST: ssh is not supported; forward the engine's socket with ssh -L instead")
+                self._forward = SshForward(self.address)
+                self._forward.ensure_connected()
+                self._url = f"unix://{self._forward.socket_path}"
             self._tls = options.get("tls")
-            self.api = docker.APIClient(self.address, "auto", 120, self._tls or False, max_pool_size=THREADS)
+            self.api = docker.APIClient(self._url, "auto", 120, self._tls or False, max_pool_size=THREADS)
             info = self.api.info()
         except (DockerException, OSError) as error:
             where = os.environ.get("DOCKER_HOST", "its default socket")
             advice = "start it, join the docker group, or set DOCKER_HOST"
+            if self._forward:
+                self._forward.close()
+                advice = "there, start it, join the docker group, and leave sshd's AllowStreamLocalForwarding on"
             raise ConfigError(f"no Docker engine answers at {where} ({type(error).__name__}): {advice}") from None
         self.info: dict[str, Any] = info
         self._unremoved: set[str] = set()
@@ -45,8 +52,14 @@ class SdkDockerEngine:
 
     async def call(self, method: Callable[..., T], *args: Any, **options: Any) -> T:
         """Call a method of the SDK on a thread, and turn its failures into ProviderError."""
+
+        def call_when_connected() -> T:
+            if self._forward:
+                self._forward.ensure_connected()
+            return method(*args, **options)
+
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, partial(method, *args, **options))
+            return await asyncio.get_running_loop().run_in_executor(self._threads, call_when_connected)
         except APIError as error:
             raise ProviderError(f"Docker: {error.explanation}") from error
         except (DockerException, OSError) as error:
@@ -54,7 +67,7 @@ class SdkDockerEngine:
 
     async def open_socket(self) -> Socket:
         # The SDK's own attach gives a blocking socket, which would need a thread for each sandbox.
-        url = urlsplit(str(parse_host(self.address, tls=bool(self._tls))))
+        url = urlsplit(str(parse_host(self._url, tls=bool(self._tls))))
         if url.scheme == "http+unix":
             return await asyncio.open_unix_connection(url.path)
         return await asyncio.open_connection(url.hostname, url.port, ssl=self._tls_context() if self._tls else None)
@@ -64,6 +77,9 @@ class SdkDockerEngine:
 
     async def start(self, name: str) -> None:
         await self.call(self.api.start, name)
+
+    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
+        return str((await self.call(self.api.exec_create, name, argv, stdin=True, user=user))["Id"])
 
     async def state(self, name: str) -> dict[str, Any]:
         return dict((await self.call(self.api.inspect_container, name))["State"])
@@ -87,6 +103,8 @@ class SdkDockerEngine:
         """Release the threads and the SDK's connections."""
         self._threads.shutdown(wait=False)
         self.api.close()
+        if self._forward:
+            self._forward.close()
 
     def _tls_context(self) -> ssl.SSLContext:
         assert self._tls and self._tls.cert

@@ -16,6 +16,9 @@ from sandgym.providers.docker.bridge import Bridge
 from sandgym.providers.docker.container import run_container
 from sandgym.providers.docker.engine import SdkDockerEngine
 from sandgym.providers.docker.settings import CAPABILITIES, make_container_settings, resolve_workdir
+from sandgym.providers.docker.sidecar import SIDECAR_SPEC, run_egress_sidecar
+from sandgym.providers.docker.streams import open_container_stream
+from sandgym.providers.egress.proxy import add_proxy_variables
 from sandgym.providers.images.builders import DockerBuilder, Image
 from sandgym.providers.images.catalog import ImageCatalog, ImageSpecCache
 from sandgym.providers.images.config import ImageConfig
@@ -39,7 +42,9 @@ class DockerProvider(Provider):
         self._cleanup = AsyncExitStack()
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
-        return replace(CAPABILITIES, compose=True, switches_network=not spec.compose, snapshots=not spec.compose)
+        if spec.compose:
+            return replace(CAPABILITIES, compose=True, switches_network=False)
+        return replace(CAPABILITIES, networks=CAPABILITIES.networks | {"allowlist"}, compose=True, snapshots=True)
 
     async def check(self, spec: SandboxSpec) -> list[str]:
         warnings = await super().check(spec)
@@ -50,12 +55,17 @@ class DockerProvider(Provider):
         for limit, key in info_keys.items():
             if not engine.info.get(key):
                 warnings.append(f"this Docker engine cannot enforce {limit}")
+        leaves_public_network = "public" in spec.networks and len(spec.networks) > 1
+        if leaves_public_network and _parse_major_version(engine.info) < 26:
+            warnings.append("before Docker 26, a sandbox that has left a public network may still look up names")
         if spec.compose:
             await self._read_project(spec)
         return warnings
 
     async def fetch_image(self, spec: SandboxSpec) -> None:
         await self._obtain_images(spec)
+        if "allowlist" in spec.networks:
+            await self._obtain_images(SIDECAR_SPEC)
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
@@ -64,9 +74,7 @@ class DockerProvider(Provider):
             images = await self._obtain_images(spec)
             if spec.compose:
                 project = await self._read_project(spec)
-                starting = services.run_services(engine, project, spec, images)
-                connection, workdir = await stack.enter_async_context(starting)
-                yield make_in_place_sandbox(partial(StreamShell, connection, workdir))
+                yield await stack.enter_async_context(services.run_services(engine, project, spec, images))
             else:
                 yield await stack.enter_async_context(self._open_container(spec, images["main"]))
 
@@ -74,8 +82,6 @@ class DockerProvider(Provider):
     async def _open_container(self, spec: SandboxSpec, image: Image) -> AsyncIterator[Sandbox]:
         """Open a sandbox that is a single container of `image`, which may be a snapshot."""
         engine, _ = await self._connect()
-        network = await self._bridge.ensure_network(spec)
-        settings = make_container_settings(spec, image, network, engine.info["NCPU"])
         name = f"sandgym-{secrets.token_hex(8)}"
 
         async def remove_snapshot(image_id: str) -> None:
@@ -92,9 +98,18 @@ class DockerProvider(Provider):
             open_copy = partial(self._open_container, spec, replace(image, name=image_id))
             return SavedFiles(open_copy, partial(remove_snapshot, image_id))
 
-        async with run_container(engine, name, settings) as connection:
+        async with AsyncExitStack() as stack:
+            network = await stack.enter_async_context(self._bridge.lend_network(spec))
+            settings = make_container_settings(add_proxy_variables(spec), image, network, engine.info)
+            connection = await stack.enter_async_context(run_container(engine, name, settings))
             make_shell = partial(StreamShell, connection, resolve_workdir(spec, image))
-            yield make_in_place_sandbox(make_shell, await self._bridge.prepare_switch(name, spec), save_files)
+            switch_network = await self._bridge.prepare_switch(name, network, spec)
+            open_stream = partial(open_container_stream, engine, name, make_shell(), image.user)
+            sandbox = make_in_place_sandbox(make_shell, switch_network, save_files, open_stream)
+            if "allowlist" in spec.networks:
+                sidecar_image = (await self._obtain_images(SIDECAR_SPEC))["main"]
+                await stack.enter_async_context(run_egress_sidecar(engine, sidecar_image, name, sandbox, spec))
+            yield sandbox
 
     async def _obtain_images(self, spec: SandboxSpec) -> dict[str, Image]:
         """Build or pull the task's images, and return them by service. The agent's service is `main`."""
@@ -148,3 +163,8 @@ class DockerProvider(Provider):
 
     async def _read_project(self, spec: SandboxSpec) -> compose.Project:
         return await self._projects.get((spec.compose, spec.image), lambda: compose.read_project(spec))
+
+
+def _parse_major_version(engine_info: dict[str, Any]) -> int:
+    major = str(engine_info.get("ServerVersion")).partition(".")[0]
+    return int(major) if major.isdecimal() else 0

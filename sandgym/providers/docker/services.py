@@ -9,16 +9,19 @@ import tempfile
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sandgym.errors import ProviderError, SandboxError
-from sandgym.providers.base import SandboxSpec
+from sandgym.providers.base import Sandbox, SandboxSpec
 from sandgym.providers.docker.compose import Project, compose_environment
 from sandgym.providers.docker.container import attach
 from sandgym.providers.docker.engine import SdkDockerEngine
+from sandgym.providers.docker.settings import choose_cpus
+from sandgym.providers.docker.streams import open_container_stream
 from sandgym.providers.images.builders import Image
-from sandgym.providers.shell.client import Connection, StreamShell, supervisor_argv
+from sandgym.providers.shell.client import StreamShell, make_in_place_sandbox, supervisor_argv
 from sandgym.utils.aio import run_shielded
 from sandgym.utils.owner import OWNER_KEY, owner_label
 
@@ -42,9 +45,9 @@ UP_THEN_DOWN = """
 @asynccontextmanager
 async def run_services(
     engine: SdkDockerEngine, project: Project, spec: SandboxSpec, images: dict[str, Image]
-) -> AsyncIterator[tuple[Connection, str]]:
-    """Start the services and wait until all are healthy. Yield the connection to `main` and its workdir."""
-    confined, workdir = _confine_project(project, spec, images, engine.info["NCPU"])
+) -> AsyncIterator[Sandbox]:
+    """Start the services, wait until all are healthy, and yield the sandbox that is `main`."""
+    confined, workdir = _confine_project(project, spec, images, choose_cpus(spec, engine.info))
     async with AsyncExitStack() as stack:
         try:
             async with asyncio.timeout(spec.build_seconds):
@@ -54,7 +57,10 @@ async def run_services(
                 await _wait_for_main(StreamShell(connection, workdir), project["services"]["main"])
         except (TimeoutError, SandboxError) as error:  # no agent has acted yet
             raise ProviderError(f"the task's services did not get ready: {str(error) or 'timed out'}") from None
-        yield connection, workdir
+        make_shell = partial(StreamShell, connection, workdir)
+        user = project["services"]["main"].get("user", images["main"].user)
+        open_stream = partial(open_container_stream, engine, f"{name}-main-1", make_shell(), user)
+        yield make_in_place_sandbox(make_shell, open_stream=open_stream)
 
 
 async def _wait_for_sidecars(engine: SdkDockerEngine, name: str, project: Project) -> None:
@@ -78,9 +84,7 @@ async def _wait_for_main(shell: StreamShell, main: dict[str, Any]) -> None:
         await shell.exec(f"until {check}; do sleep 0.2; done &>/dev/null")
 
 
-def _confine_project(
-    project: Project, spec: SandboxSpec, images: dict[str, Image], cores: float
-) -> tuple[Project, str]:
+def _confine_project(project: Project, spec: SandboxSpec, images: dict[str, Image], cpus: float) -> tuple[Project, str]:
     """Return a copy of `project` with our images, labels and limits applied, and the agent's working directory."""
     project = {key: copy.deepcopy(project[key]) for key in ("services", "networks", "volumes") if key in project}
     labels = {OWNER_KEY: owner_label()}
@@ -101,11 +105,11 @@ def _confine_project(
             service["cap_drop"] = sorted({*service.get("cap_drop", ()), "NET_RAW"})
         service |= {"image": images[name].name, "labels": labels, "logging": {"driver": "none"}}
         service |= {"mem_limit": service.get("mem_limit", f"{spec.memory_mb}m"), "pids_limit": spec.processes}
-    workdir = _install_supervisor(project["services"]["main"], spec, images["main"], cores)
+    workdir = _install_supervisor(project["services"]["main"], spec, images["main"], cpus)
     return project, workdir
 
 
-def _install_supervisor(main: dict[str, Any], spec: SandboxSpec, image: Image, cores: float) -> str:
+def _install_supervisor(main: dict[str, Any], spec: SandboxSpec, image: Image, cpus: float) -> str:
     """Change the service `main` in place to run the supervisor as process 1, and return its working directory."""
     workdir = spec.workdir or main.get("working_dir") or image.workdir
     entrypoint = image.entrypoint
@@ -121,7 +125,7 @@ def _install_supervisor(main: dict[str, Any], spec: SandboxSpec, image: Image, c
         "user": "0:0",
         "healthcheck": {"disable": True},
     }
-    main |= {"stdin_open": True, "tty": False, "init": False, "cpus": min(spec.cpus or 0, cores)}
+    main |= {"stdin_open": True, "tty": False, "init": False, "cpus": cpus}
     main |= {"cap_add": ["LEASE"], "mem_limit": f"{spec.memory_mb}m", "memswap_limit": f"{spec.memory_mb}m"}
     task_env = {name: _escape_dollars(value) for name, value in spec.env.items()}
     main["environment"] = main.get("environment", {}) | task_env

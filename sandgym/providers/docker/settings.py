@@ -1,5 +1,6 @@
 """Turns a SandboxSpec into a container's settings, in the same way for a Docker host and for a Boat VM."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, SandboxSpec
@@ -15,6 +16,7 @@ CAPABILITIES = Capabilities(
     memory=True,
     processes=True,
     cpus=True,
+    streams=True,
 )
 
 
@@ -23,8 +25,15 @@ def resolve_workdir(spec: SandboxSpec, image: Image) -> str:
     return spec.workdir or (image.workdir if spec.has_image else DEFAULT_WORKDIR)
 
 
-def make_container_settings(spec: SandboxSpec, image: Image, network: str, cores: float) -> dict[str, Any]:
-    """Return the body of Docker's create request. CPUs are capped at the machine's `cores`, or Docker refuses."""
+def choose_cpus(spec: SandboxSpec, engine_info: Mapping[str, Any]) -> float:
+    """Return a container's CPU limit, or 0 for none. Docker refuses one that it cannot enforce, or past its cores."""
+    return float(min(spec.cpus or 0, engine_info["NCPU"])) if engine_info.get("CpuCfsQuota") else 0
+
+
+def make_container_settings(
+    spec: SandboxSpec, image: Image, network: str, engine_info: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the body of Docker's create request. `engine_info` is what the engine says of itself."""
     return {
         "Image": image.name,
         "Entrypoint": supervisor_argv(
@@ -40,13 +49,13 @@ def make_container_settings(spec: SandboxSpec, image: Image, network: str, cores
         "OpenStdin": True,
         "StdinOnce": True,
         # It still has loopback, and starts in half the time. The supervisor writes the /etc/hosts that it then lacks.
-        "NetworkDisabled": network == "none",
+        "NetworkDisabled": network == "none" and "allowlist" not in spec.networks,
         "HostConfig": {
             "NetworkMode": network,
             "Memory": spec.memory_mb * 2**20,
             "MemorySwap": spec.memory_mb * 2**20,
             "PidsLimit": spec.processes,
-            "NanoCpus": int(min(spec.cpus or 0, cores) * 1e9),
+            "NanoCpus": int(choose_cpus(spec, engine_info) * 1e9),
             "Init": False,
             "CapAdd": ["LEASE"],  # see drop_lease_capability in supervisor.sh
             "LogConfig": {"Type": "none"},

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from sandgym.errors import ConfigError, ProviderError, SandboxError
 from sandgym.providers.base import DEFAULT_WORKDIR, Capabilities, Network, Provider, Sandbox, SandboxSpec
 from sandgym.providers.harbor.client import HostClient, start_host
 from sandgym.providers.harbor.shell import ExecShell, HarborSandbox
+from sandgym.providers.harbor.streams import open_harbor_stream
 from sandgym.providers.images.catalog import ImageSpecCache
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.spec import ImageSpec
-from sandgym.providers.shell.client import make_in_place_sandbox
+from sandgym.providers.shell.client import AGENT_ROLE, make_in_place_sandbox
 from sandgym.utils.aio import Once, run_shielded
 from sandgym.utils.settings import Settings
 
@@ -56,6 +57,7 @@ class HarborProvider(Provider):
             several_users=True,
             memory=self._supported["memory"],
             cpus=self._supported["cpus"],
+            streams=True,
         )
 
     async def check(self, spec: SandboxSpec) -> list[str]:
@@ -87,7 +89,8 @@ class HarborProvider(Provider):
                 workdir = await _boot(sandbox, spec)
             except (TimeoutError, SandboxError) as error:  # no agent has acted yet
                 raise ProviderError(f"could not start a sandbox: {str(error) or 'it took too long'}") from error
-            yield make_in_place_sandbox(partial(ExecShell, sandbox, workdir, spec.env))
+            make_shell = cache(partial(ExecShell, sandbox, workdir, spec.env))  # the agent's is asked for twice
+            yield make_in_place_sandbox(make_shell, open_stream=partial(open_harbor_stream, make_shell(AGENT_ROLE)))
         finally:
             with suppress(ProviderError):
                 await run_shielded(client.call("stop", sandbox_id=sandbox.name))

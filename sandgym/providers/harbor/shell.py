@@ -18,8 +18,8 @@ from sandgym.errors import ProviderError, SandboxError
 from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Result
 from sandgym.providers.harbor.client import HostClient
 from sandgym.providers.shell.archive import pack_files
-from sandgym.providers.shell.client import AGENT_ROLE, NO_SUCH_FILE, REPLY_SECONDS, SHELL_LOST
-from sandgym.providers.shell.framing import ClippedBuffer
+from sandgym.providers.shell.client import AGENT_ROLE, NO_SUCH_FILE, NUL_IN_COMMAND, REPLY_SECONDS, SHELL_LOST
+from sandgym.providers.shell.clipping import ClippedBuffer
 from sandgym.utils.aio import run_shielded
 
 VERBS = re.sub(r"(?m)^ *#.*\n", "", Path(__file__).with_name("verbs.sh").read_text())
@@ -149,12 +149,15 @@ class ExecShell:
     user: str | None = None
     state_path: str = field(default_factory=_new_state_path)
 
+    def list_exports(self) -> list[str]:
+        """Return the commands that set the task's variables."""
+        return [shlex.join(["export", f"{name}={value}"]) for name, value in self.env.items()]
+
     async def exec(self, command: str, *, timeout: float | None = None, limit: int = OUTPUT_LIMIT) -> Result:
         if "\0" in command:
-            return Result("bash: a command cannot hold a NUL byte\n", 2)
-        exports = [shlex.join(["export", f"{name}={value}"]) for name, value in self.env.items()]
+            return NUL_IN_COMMAND
         read_bashrc = [READ_BASHRC] if self.role == AGENT_ROLE else []
-        first_shell_setup = "; ".join([*exports, *read_bashrc, f"cd -- {shlex.quote(self.workdir)}"])
+        first_shell_setup = "; ".join([*self.list_exports(), *read_bashrc, f"cd -- {shlex.quote(self.workdir)}"])
         seconds = None if timeout is None else min(max(timeout, 0.001), 1e8)
         timeout_argument = f"{seconds:.3f}" if seconds else ""
         reply_seconds = seconds + REPLY_SECONDS if seconds else None

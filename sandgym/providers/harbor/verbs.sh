@@ -109,3 +109,37 @@ run() {
     say head "$head"
     say tail "$tail"
 }
+
+# A stream is a folder, with a named pipe to its script and a file of all that the script has printed.
+# Start script $2 in folder $1.
+open_stream() {
+    mkdir -m 700 "$1" && mkfifo "$1/in" && : >"$1/out" || return
+    set -m
+    "$BASH" -c "$2" <>"$1/in" >"$1/out" 2>/dev/null &
+    say pid $!
+}
+
+# Wait up to 20 s for the stream in folder $1, whose script is process $2, to have more than $3 bytes. Send the new ones.
+read_stream() {
+    local stat
+    for _ in {1..400}; do
+        stat=
+        read -r stat <"/proc/$2/stat"
+        (($(wc -c <"$1/out") > $3)) && break
+        [[ ${stat##*) } == [^Z]* ]] || { say ended 1; return; }
+        sleep 0.05
+    done 2>/dev/null
+    say data "$(tail -c "+$(($3 + 1))" "$1/out" | head -c 1048576 | base64 -w0)"
+}
+
+# Send what command $2 prints to the stream in folder $1. If its script has ended, nothing would ever open the pipe.
+write_stream() {
+    exec 3<>"$1/in" 4>"$1/in" 3<&-
+    eval "$2" >&4
+    return 0
+}
+
+close_stream() {
+    kill -KILL -- "-$2"
+    rm -rf "$1"
+}

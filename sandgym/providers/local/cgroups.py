@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import os
-import re
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sandgym.providers.base import SandboxSpec
+from sandgym.utils.aio import run_shielded
 from sandgym.utils.owner import is_dead, owner_label
 
 CONTROLLERS = ("memory", "pids", "cpu")
@@ -91,36 +91,37 @@ class Cgroup:
         self._name = _new_name()
         self._parents = {name: parent for name, parent in parents.items() if name != "cpu" or spec.cpus}
         self.procs_files = sorted(
-            {str(parent.path / self._name / parent.procs_file) for parent in self._parents.values()}
+            {f"{parent.path}/{self._name}/{parent.procs_file}" for parent in self._parents.values()}
         )
 
     def create(self) -> None:
         """Create the cgroups and set their limits."""
         for controller, parent in self._parents.items():
-            group = parent.path / self._name
-            group.mkdir(exist_ok=True)
+            group = f"{parent.path}/{self._name}"
+            with suppress(FileExistsError):  # on v2, one group has all the controllers
+                os.mkdir(group)
             for file, value in self._limits(controller, parent.unified).items():
                 is_swap_limit = "sw" in file
-                if not is_swap_limit or (group / file).exists():  # swap accounting is optional
-                    (group / file).write_text(str(value))
-
-    def ran_out_of_memory(self) -> bool:
-        """Return whether the kernel has killed one of the sandbox's processes for lack of memory."""
-        parent = self._parents.get("memory")
-        if parent is None:
-            return False
-        events = parent.path / self._name / ("memory.events" if parent.unified else "memory.oom_control")
-        return bool(re.search(r"^oom_kill [1-9]", events.read_text(), re.MULTILINE))
+                if not is_swap_limit or os.path.exists(f"{group}/{file}"):  # swap accounting is optional
+                    with open(f"{group}/{file}", "wb", buffering=0) as limit:
+                        limit.write(str(value).encode())
 
     async def remove(self) -> None:
-        """Remove the cgroups, retrying for about four seconds each."""
+        """Remove the cgroups, retrying for about four seconds."""
+        if not self._try_to_remove():
+            await run_shielded(self._keep_removing())
+
+    async def _keep_removing(self) -> None:
+        for attempt in range(12):  # the last processes may still be exiting
+            await asyncio.sleep(0.001 * 2**attempt)
+            if self._try_to_remove():
+                return
+
+    def _try_to_remove(self) -> bool:
         for procs_file in self.procs_files:
-            for attempt in range(12):  # the last processes may still be exiting
-                with suppress(OSError):
-                    os.rmdir(os.path.dirname(procs_file))
-                if not os.path.exists(procs_file):
-                    break
-                await asyncio.sleep(0.001 * 2**attempt)
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(procs_file))
+        return not any(map(os.path.exists, self.procs_files))
 
     def _limits(self, controller: str, unified: bool) -> dict[str, int | str]:
         """Return the value to write to each of a controller's limit files."""

@@ -1,93 +1,96 @@
-"""Detects what this machine offers to local sandboxes, and says how to fix what it lacks."""
+"""Finds out what this host allows local sandboxes, by trying it."""
 
 import os
 import platform
-import pwd
-import shutil
+import re
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from sandgym.errors import ConfigError
 from sandgym.providers.local import cgroups
+from sandgym.providers.local.id_map import IdMap, choose_id_map, find_spare_ids
 
-INSTALL_BUBBLEWRAP = "install the bubblewrap package (Debian and Ubuntu: sudo apt-get install bubblewrap)"
-
-# Settings that forbid user namespaces, each with the value that does and one that does not.
-NAMESPACE_SYSCTLS = {
-    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
-    "kernel.unprivileged_userns_clone": ("0", "1"),
-    "user.max_user_namespaces": ("0", "15000"),
-}
+CAPABILITY_NUMBERS = {
+    "CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "SETGID": 6, "SETUID": 7, "SYS_CHROOT": 18, "SYS_ADMIN": 21, "MKNOD": 27
+}  # fmt: skip
+CHROOT_CAPABILITIES = CAPABILITY_NUMBERS.keys() - {"SYS_ADMIN"}
+CHROOT_MACHINES = "x86_64", "aarch64"
+MIN_CHROOT_IDS = 20_000
+APPARMOR_WRAPPER = Path("/usr/local/libexec/sandgym-userns")  # see apparmor.sh
+# None of the host's variables reach the runtime, but some Pythons need this one to start.
+RUNTIME_ENV = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 
 
 @dataclass(frozen=True)
 class HostInfo:
-    """The programs and kernel features that local sandboxes can use on this machine."""
+    """The kernel features and the privileges that local sandboxes can use on this machine."""
 
-    bwrap: str
-    version: str
-    is_root: bool
-    can_size_tmpfs: bool
+    capabilities: frozenset[str]
+    namespace_problem: str | None
+    """Why sandboxes cannot have namespaces, or None if they can."""
+    chroot_problem: str | None
+    id_map: IdMap | None
     counts_processes_per_namespace: bool
     cgroups: dict[str, cgroups.ParentCgroup]
-    subordinate_ids: tuple[int, int] | None
-    """The first user id and group id that an ordinary user may give to a sandbox's other users."""
 
     @property
     def has_several_users(self) -> bool:
-        """Whether a sandbox can have users besides root."""
-        return self.is_root or self.subordinate_ids is not None
+        """Whether a sandbox in namespaces can have users besides root."""
+        return self.id_map is not None and self.id_map.count > 1
 
 
 @cache
 def inspect_host() -> HostInfo:
-    """Inspect this machine, once. Raise ConfigError if it lacks Linux or a required program."""
+    """Inspect this machine, once. Raise ConfigError unless it runs Linux."""
     if sys.platform != "linux":
         raise ConfigError(f"local sandboxes need Linux, and this is {platform.system()}; use provider=docker")
-    bwrap = shutil.which("bwrap")
-    if bwrap is None:
-        raise ConfigError(f"local sandboxes need bwrap, which is not on PATH: {INSTALL_BUBBLEWRAP}")
-    if not shutil.which("nsenter"):
-        raise ConfigError("local sandboxes need nsenter, which is not on PATH: install the util-linux package")
-    version = subprocess.run([bwrap, "--version"], capture_output=True, text=True).stdout.strip()
+    capabilities = _read_capabilities()
+    id_map = choose_id_map(can_set_ids=capabilities >= {"SETUID", "SETGID", "CHOWN"})
+    namespace_problem = (
+        _probe_namespaces() if id_map else "root may not take another user id, which a sandbox must have"
+    )
     return HostInfo(
-        bwrap=os.path.realpath(bwrap),
-        version=version,
-        is_root=os.geteuid() == 0,
-        can_size_tmpfs=_parse_version(version.rpartition(" ")[2]) >= (0, 7),
+        capabilities=capabilities,
+        namespace_problem=namespace_problem,
+        chroot_problem=_find_chroot_problem(capabilities),
+        id_map=None if namespace_problem else id_map,
         # Before Linux 5.14, RLIMIT_NPROC counts all of a user's processes, in the sandbox or not.
-        counts_processes_per_namespace=_parse_version(platform.release()) >= (5, 14),
+        counts_processes_per_namespace=_kernel_version() >= (5, 14),
         cgroups=cgroups.find_parents(),
-        subordinate_ids=_find_subordinate_ids(),
     )
 
 
-def _find_subordinate_ids() -> tuple[int, int] | None:
-    """Return the first subordinate uid and gid of an ordinary user, or None without a large enough range."""
-    if os.geteuid() == 0 or not (shutil.which("newuidmap") and shutil.which("newgidmap")):
-        return None
-    with suppress(OSError, KeyError, ValueError, StopIteration):
-        names = pwd.getpwuid(os.geteuid()).pw_name, str(os.geteuid())
-        first_ids = []
-        for file in ("/etc/subuid", "/etc/subgid"):
-            ranges = (line.split(":") for line in Path(file).read_text().split() if line.count(":") == 2)
-            first_ids.append(next(int(first) for name, first, count in ranges if name in names and int(count) >= 65535))
-        return first_ids[0], first_ids[1]
+def runtime_argv() -> list[str]:
+    """Return the command line of the runtime."""
+    wrapper = [str(APPARMOR_WRAPPER)] if os.access(APPARMOR_WRAPPER, os.X_OK) else []
+    return [*wrapper, sys.executable, "-I", "-S", "-Xutf8", str(Path(__file__).with_name("runtime") / "__main__.py")]
+
+
+def _probe_namespaces() -> str | None:
+    probe = subprocess.run([*runtime_argv(), "probe"], env=RUNTIME_ENV, capture_output=True, text=True)
+    return (probe.stderr.strip().rpartition("\n")[2] or "the probe was killed") if probe.returncode else None
+
+
+def _find_chroot_problem(capabilities: frozenset[str]) -> str | None:
+    if os.geteuid() != 0:
+        return "it needs root"
+    if missing := CHROOT_CAPABILITIES - capabilities:
+        return f"root lacks the capabilities {', '.join(sorted(missing))}"
+    if len(find_spare_ids()) < MIN_CHROOT_IDS:
+        return "there are too few user ids here"
+    if platform.machine() not in CHROOT_MACHINES or _kernel_version() < (5, 9):
+        return "it needs Linux 5.9, on x86-64 or ARM64"
     return None
 
 
-def _parse_version(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+def _read_capabilities() -> frozenset[str]:
+    """Return those of this process's capabilities that matter here."""
+    mask = int(re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0], 16)
+    return frozenset(name for name, number in CAPABILITY_NUMBERS.items() if mask >> number & 1)
 
 
-def namespace_advice(sysctl: Path = Path("/proc/sys")) -> str:
-    """Return the likely fix for when bubblewrap is installed but cannot start a sandbox."""
-    for name, (forbidding, allowing) in NAMESPACE_SYSCTLS.items():
-        setting = sysctl / name.replace(".", "/")
-        if setting.exists() and setting.read_text().strip() == forbidding:
-            return f"user namespaces are restricted; allow them with: sudo sysctl -w {name}={allowing}"
-    return "the host must allow user namespaces; a container needs --privileged for that"
+def _kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))

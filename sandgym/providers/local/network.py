@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from sandgym.errors import ProviderError
-from sandgym.providers.local.namespace import NamespaceInit, minimal_environment
+from sandgym.providers.local.host import HostInfo
 from sandgym.utils.processes import spawn
 
 
@@ -20,15 +20,16 @@ def find_public_network_problem() -> str | None:
 
 
 @asynccontextmanager
-async def public_network(init: NamespaceInit) -> AsyncIterator[None]:
+async def public_network(host: HostInfo, init_pid: int) -> AsyncIterator[None]:
     """Connect the sandbox to the outside through slirp4netns, for the block."""
     # It exits when its stdin closes, so it too dies with us.
     argv = ["slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
     argv += ["--exit-fd=0", "--ready-fd=8", "--netns-type=path"]
-    # Its own sandbox fails to start for an ordinary user.
-    argv.append("--enable-sandbox" if init.host.is_root else f"--userns-path=/proc/{init.pid}/ns/user")
+    # Its own sandbox starts only with this capability.
+    argv.append("--enable-sandbox" if "SYS_ADMIN" in host.capabilities else f"--userns-path=/proc/{init_pid}/ns/user")
     shell = ["/bin/sh", "-c", 'exec "$0" "$@" 8>&1 >/dev/null']
-    async with spawn([*shell, *argv, f"/proc/{init.pid}/ns/net", "tap0"], env=minimal_environment()) as process:
+    env = {"PATH": os.environ.get("PATH", os.defpath)}
+    async with spawn([*shell, *argv, f"/proc/{init_pid}/ns/net", "tap0"], env=env) as process:
         assert process.stdout and process.stderr
         if not await process.stdout.read(1):
             error_output = (await process.stderr.read()).decode(errors="replace")

@@ -23,7 +23,7 @@ async def pack_files(files: Files) -> AsyncIterator[IO[bytes]]:
     """Yield `files` as a tar archive, open for reading from its start."""
     with tempfile.SpooledTemporaryFile(2**22) as tar:
         try:
-            if _is_small(files):
+            if is_small(files):
                 _write_tar(files, tar)
             else:
                 await asyncio.to_thread(_write_tar, files, tar)
@@ -33,7 +33,7 @@ async def pack_files(files: Files) -> AsyncIterator[IO[bytes]]:
         yield tar
 
 
-def _is_small(files: Files) -> bool:
+def is_small(files: Files) -> bool:
     """Return whether packing `files` takes less time than handing the work to a thread."""
     if not isinstance(files, Path):
         return sum(map(len, files.values())) <= 2**20
@@ -56,9 +56,13 @@ def _write_tar(files: Files, out: IO[bytes]) -> None:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             info.mtime = int(time.time())
-
-            info.mode = 0o755 if data.startswith(b"#!") or isinstance(data, Executable) else 0o644
+            info.mode = choose_mode(data)
             tar.addfile(info, io.BytesIO(data))
+
+
+def choose_mode(data: bytes) -> int:
+    """Return the permissions of a file that is uploaded by its contents."""
+    return 0o755 if data.startswith(b"#!") or isinstance(data, Executable) else 0o644
 
 
 def _strip_owner(info: tarfile.TarInfo) -> tarfile.TarInfo:

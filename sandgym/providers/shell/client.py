@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from sandgym.errors import ProviderError, SandboxError
-from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Sandbox, Shell, Snapshot
+from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Shell, Snapshot, Stream
 from sandgym.providers.shell.archive import pack_files
 from sandgym.providers.shell.framing import Channel, ShellReply
 from sandgym.providers.shell.snapshots import SaveFiles, take_snapshot
@@ -26,7 +26,8 @@ NO_SUCH_FILE = 44  # the exit status of `get`
 TIMED_OUT = 124
 AGENT_ROLE = 0  # each grader has a role of its own, numbered from 1
 SHELL_LOST = "the shell was lost"
-BASH_NOT_FOUND = re.compile(r"execvp bash: No such file|bash\W* (executable file )?not found in \$PATH")
+NUL_IN_COMMAND = Result("bash: a command cannot hold a NUL byte\n", 2)
+BASH_NOT_FOUND = re.compile(r"bash\W* (executable file )?not found in \$PATH")
 
 Streams = tuple[asyncio.StreamWriter, asyncio.StreamReader, asyncio.StreamReader]
 """The supervisor's stdin, stdout and stderr."""
@@ -61,6 +62,10 @@ class Connection:
         self._stdout = Channel(stdout)
         self._stderr = Channel(stderr)
         self._classify_failure = classify_failure
+        self.role = AGENT_ROLE
+        """That of the last request."""
+        self.agent_user: str | None = None
+        """The user that the agent's shell has become, or None for the image's."""
         self._lock = asyncio.Lock()
         self._in_sync = True  # false from a request to its reply, and permanently if that never comes
 
@@ -128,6 +133,7 @@ class Connection:
         if not self._in_sync:
             raise await self._classify_failure(SHELL_LOST)
         self._in_sync = False
+        self.role = role
         reply = channel.expect(limit)
         self._send(verb, str(role), reply.marker.decode(), first, second)
         return reply
@@ -166,7 +172,7 @@ class StreamShell:
 
     async def exec(self, command: str, *, timeout: float | None = None, limit: int = OUTPUT_LIMIT) -> Result:
         if "\0" in command:
-            return Result("bash: a command cannot hold a NUL byte\n", 2)
+            return NUL_IN_COMMAND
         return await self.connection.run(self.role, command, timeout, limit)
 
     async def upload(self, files: Files, target: str) -> None:
@@ -196,13 +202,20 @@ class StreamShell:
         reply = await self.connection.request("become", self.role, user or "")
         if reply.status:
             raise SandboxError(_last_line(reply))
+        if self.role == AGENT_ROLE:
+            self.connection.agent_user = user
 
 
 SwitchNetwork = Callable[[Network], Coroutine[None, None, None]]
+OpenStream = Callable[[str | int], AbstractAsyncContextManager[Stream]]
 
 
 async def _cannot_switch(network: Network) -> None:
     raise ProviderError("this sandbox cannot change its network")
+
+
+def _cannot_stream(target: str | int) -> AbstractAsyncContextManager[Stream]:
+    raise ProviderError("this sandbox has no streams")
 
 
 class ShellSandbox:
@@ -214,20 +227,33 @@ class ShellSandbox:
         grading: Callable[[], AbstractAsyncContextManager[Shell]],
         switch_network: SwitchNetwork,
         save_files: SaveFiles | None,
+        open_stream: OpenStream,
     ) -> None:
         self.workdir = shell.workdir
         self.exec = shell.exec
         self.upload = shell.upload
         self.download = shell.download
         self.grading = grading
-        self.connect = switch_network
+        self.refused_hosts: list[str] = []
+        self.apply_allowlist: Callable[[Network, Sequence[str]], None] | None = None
+        """Set by an egress proxy, which must hear of each change of network."""
+        self._switch_network = switch_network
         self._shell = shell
         self._save_files = save_files
+        self._open_stream = open_stream
         self._user: str | None = None
 
     async def become(self, user: str | None) -> None:
         await self._shell.become(user)
         self._user = user
+
+    async def connect(self, network: Network, /, allowed_hosts: Sequence[str] = ()) -> None:
+        if self.apply_allowlist:
+            self.apply_allowlist(network, allowed_hosts)
+        await self._switch_network(network)
+
+    def open_stream(self, target: str | int) -> AbstractAsyncContextManager[Stream]:
+        return self._open_stream(target)
 
     async def snapshot(self) -> Snapshot | None:
         return await take_snapshot(self._shell, self._user, self._save_files) if self._save_files else None
@@ -237,14 +263,15 @@ def make_in_place_sandbox(
     make_shell: Callable[[int], Shell],
     switch_network: SwitchNetwork = _cannot_switch,
     save_files: SaveFiles | None = None,
-) -> Sandbox:
+    open_stream: OpenStream = _cannot_stream,
+) -> ShellSandbox:
     """Return a Sandbox whose graders share the agent's supervisor. `make_shell` gives the shell of a role."""
     grader_roles = itertools.count(1)
 
     def open_grader_shell() -> AbstractAsyncContextManager[Shell]:
         return nullcontext(make_shell(next(grader_roles)))
 
-    return ShellSandbox(make_shell(AGENT_ROLE), open_grader_shell, switch_network, save_files)
+    return ShellSandbox(make_shell(AGENT_ROLE), open_grader_shell, switch_network, save_files, open_stream)
 
 
 def _last_line(reply: ShellReply) -> str:

@@ -118,7 +118,7 @@ is_new() {
         pid=${stat%% *}
         [[ $pid ]] || return
     done
-    [[ $pid != "$1" && ($pid == 1 || $pid == "$shell") ]]
+    [[ $pid != "$1" && ($pid == [01] || $pid == "$shell") ]]
 }
 
 # Kill the shell and every new process. It uses only builtins, and stops everything first, so it beats a fork bomb.
@@ -143,6 +143,7 @@ change_role() {
     else
         before=("${booted[@]}")
     fi
+    before+=(/proc/0) # the parent of a stream's command, which a timeout spares but this must not
     kill_new
     spared=(/proc/[0-9]*)
     ((role_id == 0)) || rm -f "$state"

@@ -12,20 +12,22 @@ from typing import IO
 from sandgym.errors import ProviderError
 from sandgym.providers.images.builders import Builder, Image
 from sandgym.providers.local import mounts
-from sandgym.providers.local.namespace import NamespaceInit, start_namespace_init
-from sandgym.providers.local.scratch import Scratch
+from sandgym.providers.local.client import CallError
+from sandgym.providers.local.host_tools import NETWORK_ETC
+from sandgym.providers.local.images.scratch import Scratch
+from sandgym.providers.local.launcher import NamespaceInit
 
-UPPER_DIR = "/layer/upper"
+UPPER_DIR = f"{mounts.LAYER}/upper"
 NAME_LENGTH = 20  # of a layer's digest. Mount options hold 4,096 bytes, and an image up to 127 layers
 TOP_LAYER = "top"  # what a container engine would add at each start
 
 # An archive marks a deleted file with `.wh.NAME`, and a replaced folder with `.wh..wh..opq`. An overlay wants a device
-# for the first, and for the second an attribute, which is copied from /opaque as setfattr is seldom installed.
+# for the first, and for the second an attribute, which is copied from /layer as setfattr is seldom installed.
 CONVERT_WHITEOUTS = """
 for marker; do
     rm -rf "$marker"
     case $marker in
-    */.wh..wh..opq) cp -rT --preserve=xattr /opaque "${marker%/*}" ;;
+    */.wh..wh..opq) cp -rT --preserve=xattr /layer "${marker%/*}" ;;
     *) mknod "${marker%/*}/${marker##*/.wh.}" c 0 0 ;;
     esac || exit
 done"""
@@ -81,49 +83,44 @@ class Layers:
 
     @asynccontextmanager
     async def _mount_overlay(self, image: Image, archive: IO[bytes] | None) -> AsyncIterator[NamespaceInit]:
-        async with self._scratch.folder("layer", "layer/upper", "layer/work") as folder:
-            binds = ["--ro-bind", str(self._path), "/l", "--bind", str(folder / "layer"), "/layer"]
-            mount_args = [*mounts.base_init_args(self._host), *binds]
-            async with start_namespace_init(self._host, mount_args, several_users=True) as init:
-                if archive:
-                    await init.unpack(archive, UPPER_DIR)
-                lower = ":".join(f"/l/{name}" for name in list_layer_names(image))
-                # Volatile, or each unmount would wait for the whole disk to sync.
-                options = f"lowerdir={lower},upperdir={UPPER_DIR},workdir=/layer/work,userxattr,volatile"
-                try:
-                    await init.mount("-t", "overlay", "-o", options, "overlay", mounts.SANDBOX_ROOT)
-                except ProviderError as error:
-                    requirements = f"it needs Linux 5.11, and {self._scratch.path} on a local disk (set XDG_CACHE_HOME)"
-                    raise ProviderError(f"could not mount an overlay ({error}); {requirements}") from None
-                yield init
+        scratch = self._scratch
+        async with scratch.folder("upper", "work") as folder, scratch.start_init({mounts.LAYER: folder}) as init:
+            if archive:
+                await init.unpack(archive, UPPER_DIR)
+            lower = ":".join(f"{mounts.LAYERS}/{name}" for name in list_layer_names(image))
+            # Volatile, or each unmount would wait for the whole disk to sync.
+            options = f"lowerdir={lower},upperdir={UPPER_DIR},workdir={mounts.LAYER}/work,userxattr,volatile"
+            try:
+                await init.client.call("apply", [("mount", mounts.SANDBOX_ROOT, "overlay", options)])
+            except CallError as error:
+                requirements = f"it needs Linux 5.11, and {scratch.path} on a local disk (set XDG_CACHE_HOME)"
+                raise ProviderError(f"could not mount an overlay ({error}); {requirements}") from None
+            yield init
 
     def _list_missing(self, image: Image) -> list[str]:
         return [digest for digest in dict.fromkeys(image.layers) if not (self._path / digest[:NAME_LENGTH]).exists()]
 
     async def _unpack(self, image: Image, builder: Builder, digests: Sequence[str]) -> None:
-        tar = ["tar", "-xpf", "/layer.tar", "--numeric-owner", "--anchored", "--exclude=dev/*", "--exclude=./dev/*"]
+        tar = ["tar", "-xpf", "-", "--numeric-owner", "--anchored", "--exclude=dev/*", "--exclude=./dev/*"]
         if not self._host.has_several_users:
             tar.append("--no-same-owner")
         find = ["find", ".", "-depth", "-name", ".wh.*", "-exec", "sh", "-c", CONVERT_WHITEOUTS, "sh", "{}", "+"]
         async with self._scratch.folder() as folder:
             paths = await builder.export_layers(image, folder, set(image.layers) - set(digests))
             archives = dict(zip(image.layers, paths, strict=True))
-            opaque = folder / "opaque"
-            opaque.mkdir()
-            opaque.chmod(0o755)
-            os.setxattr(opaque, "user.overlay.opaque", b"y")
             for digest in digests:
-                archives[digest].chmod(0o644)
-                binds = ["--ro-bind", str(archives[digest]), "/layer.tar", "--ro-bind", str(opaque), "/opaque"]
-                await self._create(digest[:NAME_LENGTH], f"{shlex.join(tar)} && {shlex.join(find)}", binds)
+                await self._create(digest[:NAME_LENGTH], f"{shlex.join(tar)} && {shlex.join(find)}", archives[digest])
 
-    async def _create(self, name: str, script: str, binds: Sequence[str] = ()) -> None:
+    async def _create(self, name: str, script: str, stdin: Path = Path(os.devnull)) -> None:
         """Add the layer that `script` writes. It runs in a sandbox, as archives are untrusted and have other owners."""
-        async with self._scratch.folder("root") as folder:
-            mount_args = [*mounts.base_init_args(self._host), "--bind", str(folder / "root"), mounts.SANDBOX_ROOT]
-            async with start_namespace_init(self._host, [*mount_args, *binds], several_users=True) as init:
-                usage = await init.run("sh", "-c", f"umask 022 && cd /box && {script} && chmod 755 . && du -sB1 .")
-            (self._path / f"{name}.bytes").write_text(usage.split()[0])
+        async with self._scratch.folder("root", "opaque") as folder:
+            os.setxattr(folder / "opaque", "user.overlay.opaque", b"y")
+            folders = {mounts.SANDBOX_ROOT: folder / "root", mounts.LAYER: folder / "opaque"}
+            async with self._scratch.start_init(folders) as init:
+                output = await init.run(
+                    ["/bin/sh", "-c", f"cd /box && {script} && chmod 755 . && du -sB1 ."], file=stdin
+                )
+            (self._path / f"{name}.bytes").write_text(output.split()[-2])
             try:
                 (folder / "root").rename(self._path / name)
             except OSError:
@@ -133,5 +130,5 @@ class Layers:
 
 def _make_top_layer_script() -> str:
     steps = ["mkdir etc", "mkdir -p -m 777 logs/agent logs/artifacts logs/verifier"]
-    steps += [f"printf %s {shlex.quote(text)} >etc/{name}" for name, text in mounts.NETWORK_ETC.items()]
+    steps += [f"printf %s {shlex.quote(text)} >etc/{name}" for name, text in NETWORK_ETC.items()]
     return " && ".join(steps)

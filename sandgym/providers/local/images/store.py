@@ -20,8 +20,8 @@ from sandgym.providers.images.catalog import ImageCatalog
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.spec import ImageSpec
 from sandgym.providers.local.host import HostInfo
-from sandgym.providers.local.layers import Layers, list_layer_names
-from sandgym.providers.local.scratch import Scratch
+from sandgym.providers.local.images.layers import Layers, list_layer_names
+from sandgym.providers.local.images.scratch import Scratch
 from sandgym.utils.aio import run_shielded
 from sandgym.utils.settings import cache_home
 
@@ -52,7 +52,7 @@ class Store:
         self._config = config
         self._catalog = ImageCatalog(self._add, config.jobs)
         self._has_warned = False
-        self.scratch = Scratch(host)
+        self.scratch = Scratch(host, self._images / "layers")
         self.layers = Layers(self._images / "layers", self.scratch)
 
     @cached_property
@@ -78,8 +78,9 @@ class Store:
         return not (self._images / key).exists()
 
     async def close(self) -> None:
-        """Cancel the builds and pulls that are still running."""
+        """Cancel the builds and pulls that are still running, and end the launcher."""
         await self._catalog.close()
+        await self.scratch.launcher.close()
 
     async def _add(self, image_spec: ImageSpec, seconds: float) -> None:
         image = await self.builder.find(image_spec)

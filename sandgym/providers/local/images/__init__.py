@@ -1,0 +1,1 @@
+"""The images that are unpacked on this machine, and the overlays that sandboxes run on."""

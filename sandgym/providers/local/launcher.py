@@ -1,0 +1,132 @@
+"""Starts the launcher, the process of the runtime from which sandboxes are forked."""
+
+import os
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from sandgym.errors import ProviderError
+from sandgym.providers.local import mounts
+from sandgym.providers.local.client import CallError, Client
+from sandgym.providers.local.host import RUNTIME_ENV, HostInfo, runtime_argv
+from sandgym.providers.local.runtime.filesystem import Step
+from sandgym.utils.aio import Once, run_shielded
+
+STDIN = 0
+STDOUT = 1
+
+
+class Launcher:
+    """A launcher process. It starts when it is first needed, and again if it was killed.
+
+    `prepare` is given its client and its process id, before anything else.
+    """
+
+    def __init__(self, prepare: Callable[[Client, int], Awaitable[None]] | None = None) -> None:
+        self._prepare = prepare
+        self._started = Once[Client]()
+        self._running: tuple[Client, subprocess.Popen[bytes]] | None = None
+
+    async def get_client(self) -> Client:
+        """Return the client of the running process."""
+        client = await self._started.get(None, self._start)
+        if client.has_ended:
+            self._started.forget(None)
+            client = await self._started.get(None, self._start)
+        return client
+
+    async def close(self) -> None:
+        """End the process, if it runs."""
+        await self._started.close()
+        self._started = Once[Client]()
+        await self._stop()
+
+    async def _start(self) -> Client:
+        await self._stop()
+        ours, theirs = socket.socketpair()
+        with theirs:  # its own session keeps it out of Ctrl-C's reach
+            process = subprocess.Popen(runtime_argv(), stdin=theirs.fileno(), env=RUNTIME_ENV, start_new_session=True)
+        client = Client(ours)
+        self._running = client, process
+        if self._prepare:
+            try:
+                await self._prepare(client, process.pid)
+            except OSError as error:
+                raise ProviderError(f"could not prepare the sandboxes' root: {error}") from error
+        return client
+
+    async def _stop(self) -> None:
+        if self._running:
+            client, process = self._running
+            self._running = None
+            try:
+                await client.close()
+            finally:
+                process.kill()  # its sandboxes do not depend on it
+                process.wait()
+
+
+@dataclass(frozen=True)
+class NamespaceInit:
+    """The running init of a sandbox in namespaces. `pid` is its id on the host."""
+
+    client: Client
+    pid: int
+
+    async def run(self, argv: Sequence[str], stream: int = STDIN, file: Path = Path(os.devnull)) -> str:
+        """Run one of the host's tools in the init's namespaces, and return its output. `file` is its `stream`."""
+        with file.open("rb" if stream == STDIN else "wb") as opened:
+            try:
+                return str(await self.client.call("run", list(argv), stream, descriptors=[opened.fileno()]))
+            except CallError as error:
+                raise ProviderError(" ".join(str(error).split())) from None
+
+    async def pack(self, folder: str, archive: IO[bytes]) -> None:
+        """Write the init's `folder` to the host file `archive`, as a tar archive."""
+        options = ["--create", "--sparse", "--format=posix", "--atime-preserve=system"]
+        await self._tar(STDOUT, archive, *options, "-C", folder, ".")
+
+    async def unpack(self, archive: IO[bytes], folder: str) -> None:
+        """Extract an archive that `pack` wrote into the init's `folder`."""
+        await self._tar(STDIN, archive, "--extract", "--same-permissions", "-C", folder)
+
+    async def _tar(self, stream: int, archive: IO[bytes], *arguments: str) -> None:
+        # The file is opened anew, so that several can read it at once. An overlay keeps deletions in attributes.
+        tar = ["/bin/tar", "--file=-", "--numeric-owner", "--xattrs", "--xattrs-include=user.*", *arguments]
+        await self.run(tar, stream, Path(f"/proc/self/fd/{archive.fileno()}"))
+
+
+class NamespaceLauncher:
+    """Starts inits in namespaces. Each begins with the host's tools, and with the host's `folders` by path."""
+
+    def __init__(self, host: HostInfo, folders: Callable[[], dict[str, Path]] = dict) -> None:
+        self._host = host
+        self._list_folders = folders
+        self._launcher = Launcher(self._enter_namespaces)
+
+    @asynccontextmanager
+    async def start_init(self, steps: Sequence[Step]) -> AsyncIterator[NamespaceInit]:
+        """Start an init that has taken `steps`, and keep it running for the block."""
+        launcher = await self._launcher.get_client()
+        client = await launcher.connect("start_namespace_init")
+        try:
+            yield NamespaceInit(client, await client.call("prepare", steps))
+        finally:
+            await client.close()
+
+    async def close(self) -> None:
+        """End the launcher."""
+        await run_shielded(self._launcher.close())
+
+    async def _enter_namespaces(self, launcher: Client, pid: int) -> None:
+        id_map = self._host.id_map
+        if id_map is None:
+            raise ProviderError(f"this host forbids namespaces ({self._host.namespace_problem})")
+        binds, steps = mounts.plan_launcher_root(self._list_folders())
+        await launcher.call("unshare")
+        await id_map.write(pid)
+        await launcher.call("enter_root", id_map.identity, binds, steps)
