@@ -16,7 +16,7 @@ prepare() {
     local pair missing=()
     for pair in dockerd:docker.io docker:docker-cli buildah:buildah mmdebstrap:mmdebstrap ip:iproute2 \
         slirp4netns:slirp4netns newuidmap:uidmap docker-registry:docker-registry curl:curl pgrep:procps \
-        busybox:busybox-static; do
+        busybox:busybox-static sshd:openssh-server rootlesskit:rootlesskit; do
         command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     # Before Debian 13 the client comes with the engine.

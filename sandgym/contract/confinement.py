@@ -141,13 +141,14 @@ class ConfinementContract(ContractBase):
                 await sandbox.exec(f"setsid {sleep} & {sleep}")
 
         def find_marked_processes():
-            return [path for path in Path("/proc").glob("[0-9]*/environ") if sleep.encode() in read_or_empty(path)]
+            environments = Path("/proc").glob("[0-9]*/environ")  # which root cannot read in a default container
+            return [path for path in environments if sleep.encode() in read_or_empty(path)] + find_pids(sleep)
 
         # From before the provider has allocated anything, to well into the first command.
         for delay in (0, 0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, None):
             task = asyncio.create_task(use_sandbox())
             if delay is None:
-                await wait_until(lambda: len(find_pids(sleep)) == 2 and find_marked_processes())
+                await wait_until(lambda: len(find_pids(sleep)) == 2)
             else:
                 await asyncio.sleep(delay)
             task.cancel()

@@ -13,7 +13,12 @@ from helpers import SANDGYM, cli, eventually, find_pids, unique_sleep, write_tas
 from lab import ALIASES, IMAGES, OUTSIDE, docker, things_of
 
 import sandgym
+from sandgym.contract.network import probe_command
+from sandgym.providers.docker import bridge
+from sandgym.providers.docker.provider import DockerProvider
+from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.local import provider as local
+from sandgym.utils import processes
 
 pytestmark = pytest.mark.docker
 
@@ -177,3 +182,25 @@ def test_kill_9_among_16_episodes_then_a_sweep(tmp_path, monkeypatch, kind):
                 run.terminate()
                 run.wait()
         assert not things_of(living.pid) + scratch(living.pid) + vms(living.pid)
+
+
+async def test_without_br_netfilter_public_sandboxes_get_a_network_each_and_cannot_meet(monkeypatch, caplog):
+    real = processes.run
+
+    async def run(argv, *arguments):
+        if bridge.FORBID_TRAFFIC_WITHIN in argv:
+            raise sandgym.ProviderError("stat /proc/sys/net/bridge/bridge-nf-call-iptables: no such file or directory")
+        return await real(argv, *arguments)
+
+    monkeypatch.setattr(processes, "run", run)
+    provider = DockerProvider(ImageConfig.parse(IMAGES, "images"))
+    spec = sandgym.SandboxSpec(network="public")
+    try:
+        async with provider.open(spec) as first, provider.open(spec) as second:
+            await first.exec("python3 -m http.server 8000 &>/dev/null &")
+            await first.exec("until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.05; done", timeout=30)
+            probe = probe_command((await first.exec("hostname -i")).output.strip(), 8000)
+            assert [(await sandbox.exec(probe)).output for sandbox in (first, second)] == ["yes\n", "no\n"]
+    finally:
+        await provider.close()
+    assert "lacks br_netfilter" in caplog.text and not things_of(os.getpid())

@@ -73,7 +73,7 @@ def test_unknown_keys_get_one_warning(tmp_path, caplog):
         ({"toml": "[environment]\nos = 'windows'"}, "environment.os"),
         ({"toml": "[environment]\ngpus = 1"}, "environment.gpus"),
         ({"toml": "[environment.tpu]\ntype = 'v5'"}, "environment.tpu"),
-        ({"toml": "[agent]\nnetwork_mode = 'allowlist'\nallowed_hosts = ['a']"}, "allowlist"),
+        ({"toml": "[agent]\nnetwork_mode = 'public'\nallowed_hosts = ['a']"}, "allowlist"),
         ({"toml": "[[steps]]\nname = '../x'"}, "steps.0.name"),
         ({"toml": "[[steps]]\nname = 'a'"}, "steps/a/instruction.md"),
         ({"toml": "a = " + "[" * 5000}, "nested too deeply"),

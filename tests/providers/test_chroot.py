@@ -69,7 +69,7 @@ async def test_a_task_that_needs_more_is_refused_by_name(provider, spec, name):
 
 
 def test_an_agent_that_needs_loopback_is_refused():
-    result = cli("run", "hello", "--agent", "external", "agent.command=true", "--model", "none")
+    result = cli("run", "hello", "--agent", "external", "agent.command=ls", "--model", "none")
     assert result.returncode == 2 and "capability loopback" in result.stderr
 
 
@@ -100,10 +100,11 @@ async def test_a_sandbox_cannot_read_anothers_files_or_processes(provider):
 async def test_a_sandbox_cannot_read_the_tests_or_sandgyms_environment_or_signal_it(provider, tmp_path):
     tests = write_task(tmp_path / "task") / "tests/test.sh"
     sleep = unique_sleep()
+    before = set(children_of("self"))
     with subprocess.Popen(sleep.split(), env={"HOST_SECRET": "hunter2", "PATH": os.defpath}) as neighbour:
         try:
             async with provider.open(SandboxSpec()) as sandbox:
-                [launcher] = set(children_of("self")) - {neighbour.pid}
+                [launcher] = set(children_of("self")) - {neighbour.pid, *before}
                 [init] = children_of(launcher)
                 [supervisor] = children_of(init)
                 for pid in (os.getpid(), neighbour.pid, launcher, init, supervisor):

@@ -45,8 +45,9 @@ def test_a_task_cannot_name_code_to_import(tmp_path):
 
 
 def test_with_no_provider_that_can_both_reasons_are_given(tmp_path):
-    result = cli("run", write_task(tmp_path / "t", '[environment]\nnetwork_mode = "allowlist"'), "--agent", "nop")
-    assert result.returncode == 2 and result.stderr.count("cannot enforce network_mode 'allowlist'") == 2
+    result = cli("run", write_task(tmp_path / "t", "[agent]\nuser = 'bob'"), "--agent", "nop")
+    assert result.returncode == 2 and "local: this provider has no user" in result.stderr
+    assert "docker: no Docker engine" in result.stderr or "docker: the docker provider" in result.stderr
     result = cli("run", "hello", "--agent", "nop", "--provider", "docker")
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
 

@@ -192,7 +192,7 @@ def test_no_fault_becomes_a_reward_a_lost_record_or_a_leak(tiny_folder, tmp_path
     assert max(line["rho_gap"] for line in run.metrics() if "rho_gap" in line) < 0.01 and slowest < 180
     assert after == before and storm.most_descriptors < before["descriptors"] + 16 * CONCURRENCY + 100
     assert eventually(lambda: not any(faults.descendants().values())), faults.descendants()
-    # Nothing reaps here. Killing a group orphans its children, and each vLLM has a few.
-    assert len(faults.descendants()) <= 2 * storm.counts["group killed"] + 30
+    # Nothing reaps here. Killing a launcher orphans its inits, and each vLLM has a few.
+    assert len(faults.descendants()) <= 2 * CONCURRENCY * storm.counts["launcher killed"] + 30
     assert min(storm.counts.values()) > 0 and len(storm.counts) == 7 and stops == storm.counts["disk filled"] == 2
     assert f"{replicas[0].url} is back" in caplog.text

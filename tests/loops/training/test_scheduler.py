@@ -34,7 +34,9 @@ def make_scheduler(run_group, step=0, cursor=None, kinds=("",), prefetch=lambda 
         draw=lambda draw, seed: make_task(kind=kinds[draw % len(kinds)]),
     )
     worker = SimpleNamespace(
-        run_group=lambda request: run_group(request.task_id, request.draw, request.version), prefetch=prefetch
+        run_group=lambda request: run_group(request.task_id, request.draw, request.version),
+        prefetch=prefetch,
+        prestart=lambda task_ids, version: None,
     )
     return RolloutScheduler(Config(tasks="hello", **settings), tasks, worker, step, cursor or Cursor())
 

@@ -22,6 +22,7 @@ from sandgym.providers.base import (
 from sandgym.providers.local.advice import advise_on_namespaces
 from sandgym.providers.local.chroot.roots import Roots
 from sandgym.providers.local.chroot.template import is_copied
+from sandgym.providers.local.client import KILLED_FROM_OUTSIDE
 from sandgym.providers.local.host import HostInfo
 from sandgym.providers.local.host_tools import HOST_TOOLS_IMAGE, IMAGE_ENV
 from sandgym.providers.local.launcher import Launcher
@@ -90,8 +91,10 @@ class ChrootProvider(Provider):
                 await supervisor.call("boot", workdir, env, "", limits.rlimits, [])
             except OSError as error:
                 raise ProviderError(f"could not start a sandbox: {error}") from error
-            turns = RoleSwitch(LocalShell(supervisor, workdir))
-            yield make_in_place_sandbox(partial(RoleShell, turns, workdir), open_stream=turns.open_stream)
+            roles = RoleSwitch(LocalShell(supervisor, workdir))
+            yield make_in_place_sandbox(partial(RoleShell, roles, workdir), open_stream=roles.open_stream)
+            if init.has_ended:  # since when no program has been able to open a file
+                raise ProviderError(KILLED_FROM_OUTSIDE)
 
     async def sweep(self) -> list[str]:
         return await self._roots.sweep()

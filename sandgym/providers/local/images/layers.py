@@ -101,7 +101,7 @@ class Layers:
         return [digest for digest in dict.fromkeys(image.layers) if not (self._path / digest[:NAME_LENGTH]).exists()]
 
     async def _unpack(self, image: Image, builder: Builder, digests: Sequence[str]) -> None:
-        tar = ["tar", "-xpf", "-", "--numeric-owner", "--anchored", "--exclude=dev/*", "--exclude=./dev/*"]
+        tar = ["tar", "-xpf", "/dev/stdin", "--numeric-owner", "--anchored", "--exclude=dev/*", "--exclude=./dev/*"]
         if not self._host.has_several_users:
             tar.append("--no-same-owner")
         find = ["find", ".", "-depth", "-name", ".wh.*", "-exec", "sh", "-c", CONVERT_WHITEOUTS, "sh", "{}", "+"]
@@ -109,6 +109,7 @@ class Layers:
             paths = await builder.export_layers(image, folder, set(image.layers) - set(digests))
             archives = dict(zip(image.layers, paths, strict=True))
             for digest in digests:
+                archives[digest].chmod(0o644)  # tar opens it anew, as it unpacks a compressed one only by name
                 await self._create(digest[:NAME_LENGTH], f"{shlex.join(tar)} && {shlex.join(find)}", archives[digest])
 
     async def _create(self, name: str, script: str, stdin: Path = Path(os.devnull)) -> None:

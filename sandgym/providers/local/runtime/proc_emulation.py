@@ -35,6 +35,7 @@ SYSTEM_FILES = (
     "sys/kernel/pid_max",
 )
 PLACEHOLDER_PROCESS = "self"
+LISTING_PATHS = "/proc", "/proc/", "/proc/self/stat"  # `ps` looks for itself first
 KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
 
 
@@ -65,15 +66,15 @@ class ProcEmulation:
 
     def _open_for(self, pid: int, address: int, flags: int) -> int | None:
         """Open what process `pid` asks for, or return None if the kernel can."""
+        path = ""
         linux.set_file_ids(self._uid)
         try:
             path = _read_path(pid, address)
-            if path.rstrip("/") != "/proc":
-                return self._open_path(pid, path, flags)
+            return self._open_path(pid, path, flags)
         finally:
             linux.set_file_ids(0)
-        self._list_processes()
-        return None
+            if path in LISTING_PATHS:
+                self._list_processes()
 
     def _open_path(self, pid: int, path: str, flags: int) -> int | None:
         folder, _, name = path.rpartition("/")
