@@ -70,17 +70,17 @@ async def run_tasks(
             callback.on_phase(f"loading {config.model}")
             policy = await load_chat_model(config, config.model, stack)
 
+        stats = EpisodeStats()
         if folder:
             log.info("resuming %s: %d of %d episodes are done", folder.path, len(finished), total)
             folder.write_config(config.dump_for_run_folder(), "run")
             folder.archive_lines("episodes.jsonl", lambda episode: episode["id"] in finished)
             folder.archive_lines("metrics.jsonl", lambda _: False)
+            for episode in folder.episodes():
+                stats.add(episode)
+                collect(episode)
         else:
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "run"))
-        stats = EpisodeStats()
-        for episode in folder.episodes():
-            stats.add(episode)
-            collect(episode)
         callback = start_recording(folder, callback)
 
         def record(_: int, episode: Episode) -> None:

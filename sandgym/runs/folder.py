@@ -90,7 +90,7 @@ class RunFolder:
     @contextmanager
     def create(out: Path | None, config: Mapping[str, Any], command: str) -> Iterator["RunFolder"]:
         """Create a run folder, and hold its lock while the block runs. With no `out`, it is under ./runs."""
-        _dump_config(config, command)  # to refuse one that is too large before anything is made
+        config_text = _dump_config(config, command)  # which refuses one that is too large, before anything is made
         _warn_of_secrets(config)
         try:
             folder = RunFolder(out or _make_timestamped_folder(Path("runs")))
@@ -99,7 +99,7 @@ class RunFolder:
             raise ConfigError(f"--out: cannot make {error.filename}: {error.strerror}") from None
         with folder.lock():
             check_out_is_unused(folder.path)
-            folder.write_config(config, command)
+            folder._store_config(config_text)
             yield folder
 
     @staticmethod
@@ -136,8 +136,11 @@ class RunFolder:
 
     def write_config(self, config: Mapping[str, Any], command: str) -> None:
         """Store `config` and the `command` that runs it, and create any missing logs and the checkpoints folder."""
+        self._store_config(_dump_config(config, command))
+
+    def _store_config(self, text: bytes) -> None:
         with self._replace_atomically("config.yaml") as new_path:
-            new_path.write_bytes(_dump_config(config, command))
+            new_path.write_bytes(text)
         (self.path / "checkpoints").mkdir(exist_ok=True)
         for name in LOG_FILES:
             (self.path / name).touch()

@@ -1,7 +1,9 @@
 """Running a task's `test.sh` or `solve.sh`."""
 
+import os
 import re
 import shlex
+import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -45,7 +47,8 @@ def read_script_text(script: Script, name: str) -> str:
     for folder in filter(None, (script.files, script.base)):
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
-                return _normalize_script(file.read(MAX_TEXT_BYTES)).decode(errors="replace")
+                size = min(os.fstat(file.fileno()).st_size, MAX_TEXT_BYTES)  # asking for the limit would allocate it
+                return _normalize_script(file.read(size)).decode(errors="replace")
     return ""
 
 
@@ -109,8 +112,9 @@ def _prepare_shell_scripts(files: Path | Mapping[str, str | bytes], entry_point:
     sets that bit if it has a #! line.
     """
     if isinstance(files, Path):
-        paths = [path for path in files.rglob("*.sh") if path.is_file() and not path.is_symlink()]
-        scripts = {str(path.relative_to(files)): path.read_bytes() for path in paths}
+        paths = [f"{folder}/{name}" for folder, _, names in os.walk(files) for name in names if name.endswith(".sh")]
+        regular_paths = [path for path in paths if stat.S_ISREG(os.lstat(path).st_mode)]
+        scripts = {path.removeprefix(f"{files}/"): Path(path).read_bytes() for path in regular_paths}
         lacks_execute_bit = entry_point in scripts and not (files / entry_point).stat().st_mode & 0o001
     else:
         scripts = {name: data for name, data in files.items() if name.endswith(".sh") and isinstance(data, bytes)}

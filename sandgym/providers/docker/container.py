@@ -14,6 +14,7 @@ from sandgym.utils.aio import run_shielded
 
 # Its stdin closed, it was killed, or its engine restarted. The agent can cause none of these.
 EXTERNAL_EXIT_CODES = (0, 137, 143, 255)
+EXIT_SECONDS = 1
 
 Socket = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -86,6 +87,11 @@ async def attach(engine: DockerEngine, name: str, *, start: bool) -> AsyncIterat
         except (OSError, EOFError, SandboxError) as error:  # no agent has acted yet
             raise ProviderError(f"could not start a container: {error}") from error
         yield connection
+        # The supervisor exits when its stdin ends, which costs the engine less than to kill it.
+        if streams[0].can_write_eof() and not streams[0].is_closing():
+            with suppress(OSError):
+                streams[0].write_eof()
+                await asyncio.wait([demultiplexer], timeout=EXIT_SECONDS)
 
 
 @asynccontextmanager

@@ -1,12 +1,14 @@
 """The `docker` provider: one container for each sandbox, with one attached shell."""
 
 import asyncio
+import json
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from sandgym.errors import ConfigError, ProviderError
@@ -35,7 +37,7 @@ class DockerProvider(Provider):
 
     def __init__(self, images: ImageConfig | None = None) -> None:
         self._config = images or ImageConfig()
-        self._catalog = ImageCatalog(DockerBuilder().obtain, self._config.jobs)
+        self._catalog = ImageCatalog(DockerBuilder(self._run_docker).obtain, self._config.jobs)
         self._projects = Once[compose.Project]()
         self._connected = Once[tuple[SdkDockerEngine, ImageSpecCache]]()
         self._bridge = Bridge(processes.run, f"sandgym-{secrets.token_hex(8)}", [f"{OWNER_KEY}={owner_label()}"])
@@ -127,10 +129,12 @@ class DockerProvider(Provider):
         api = engine.api
         owned = {"label": OWNER_KEY}
         removed = []
-        containers = await engine.call(api.containers, all=True, filters=owned)
-        snapshots = await engine.call(api.images, all=True, filters=owned)
-        networks = await engine.call(api.networks, filters=owned)
-        volumes = await engine.call(api.volumes, owned)
+        containers, snapshots, networks, volumes = await asyncio.gather(
+            engine.call(api.containers, all=True, filters=owned),
+            engine.call(api.images, all=True, filters=owned),
+            engine.call(api.networks, filters=owned),
+            engine.call(api.volumes, owned),
+        )
         kinds: list[tuple[str, Any, str, Any]] = [
             ("container", containers, "Id", engine.remove),
             ("snapshot", snapshots, "Id", partial(engine.call, api.remove_image)),
@@ -160,6 +164,14 @@ class DockerProvider(Provider):
             return engine, ImageSpecCache(self._config, to_docker_platform(engine.info["Architecture"]))
 
         return await self._connected.get(None, connect)
+
+    async def _run_docker(self, argv: Sequence[str], stdin: str, cwd: Path | None) -> str:
+        """Run the docker command. An image's inspection goes through the SDK, which is ten times as fast."""
+        match argv:
+            case ["docker", "image", "inspect", "--", name]:
+                engine, _ = await self._connect()
+                return json.dumps([await engine.call(engine.api.inspect_image, name)])
+        return await processes.run(argv, stdin, cwd)
 
     async def _read_project(self, spec: SandboxSpec) -> compose.Project:
         return await self._projects.get((spec.compose, spec.image), lambda: compose.read_project(spec))

@@ -31,6 +31,19 @@ class Launcher:
         self._started = Once[Client]()
         self._running: tuple[Client, subprocess.Popen[bytes]] | None = None
 
+    def spawn(self) -> tuple[Client, subprocess.Popen[bytes]]:
+        """Start the process, unless it runs, and do not wait for it. Its Python takes some 40 ms to load."""
+        if self._running and self._running[0].has_ended:
+            self._reap()
+        if not self._running:
+            ours, theirs = socket.socketpair()
+            with theirs:  # its own session keeps it out of Ctrl-C's reach
+                process = subprocess.Popen(
+                    runtime_argv(), stdin=theirs.fileno(), env=RUNTIME_ENV, start_new_session=True
+                )
+            self._running = Client(ours), process
+        return self._running
+
     async def get_client(self) -> Client:
         """Return the client of the running process."""
         client = await self._started.get(None, self._start)
@@ -43,31 +56,28 @@ class Launcher:
         """End the process, if it runs."""
         await self._started.close()
         self._started = Once[Client]()
-        await self._stop()
+        if self._running:
+            try:
+                await self._running[0].close()
+            finally:
+                self._reap()
 
     async def _start(self) -> Client:
-        await self._stop()
-        ours, theirs = socket.socketpair()
-        with theirs:  # its own session keeps it out of Ctrl-C's reach
-            process = subprocess.Popen(runtime_argv(), stdin=theirs.fileno(), env=RUNTIME_ENV, start_new_session=True)
-        client = Client(ours)
-        self._running = client, process
+        client, process = self.spawn()
         if self._prepare:
             try:
                 await self._prepare(client, process.pid)
-            except OSError as error:
+            except (OSError, ProviderError) as error:
+                await client.close()
                 raise ProviderError(f"could not prepare the sandboxes' root: {error}") from error
         return client
 
-    async def _stop(self) -> None:
+    def _reap(self) -> None:
         if self._running:
-            client, process = self._running
+            _, process = self._running
             self._running = None
-            try:
-                await client.close()
-            finally:
-                process.kill()  # its sandboxes do not depend on it
-                process.wait()
+            process.kill()  # its sandboxes do not depend on it
+            process.wait()
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,7 @@ class NamespaceLauncher:
         self._host = host
         self._list_folders = folders
         self._launcher = Launcher(self._enter_namespaces)
+        self.spawn = self._launcher.spawn
 
     @asynccontextmanager
     async def start_init(self, steps: Sequence[Step]) -> AsyncIterator[NamespaceInit]:

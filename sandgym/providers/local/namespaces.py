@@ -79,6 +79,10 @@ class NamespaceProvider(Provider):
                 warnings.append(f"images have no user but root, so apt and su fail: {GET_SUBORDINATE_IDS}")
         return warnings
 
+    async def plan(self, specs: Sequence[SandboxSpec], concurrency: int) -> None:
+        for has_image in {spec.has_image for spec in specs}:
+            (self._store.scratch.launcher if has_image else self._launcher).spawn()
+
     @asynccontextmanager
     async def open(self, spec: SandboxSpec, archive: IO[bytes] | None = None) -> AsyncIterator[Sandbox]:
         """Open a new sandbox. `archive` holds the files of the snapshot to start from, if there is one."""

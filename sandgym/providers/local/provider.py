@@ -64,6 +64,7 @@ class LocalProvider(Provider):
                 f"concurrency: {concurrency} sandboxes need {needed} open files, and `ulimit -Hn` allows {hard}"
             )
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 4 * needed), hard), hard))  # streams need more
+        await self._provider.plan(specs, concurrency)
 
     async def fetch_image(self, spec: SandboxSpec) -> None:
         await self._provider.fetch_image(spec)

@@ -90,6 +90,18 @@ start_entrypoint() {
     return 0
 }
 
+# True unless ~/.bashrc is all comments and the system's sets nothing, as in Debian's images. That spares a bash.
+has_bashrc() {
+    local line setting='export|source|eval|declare|PATH|\(\)|function |(^| )\. '
+    [[ -f ~/.bashrc ]] || return
+    while read -r line || [[ $line ]]; do [[ ${line%%#*} ]] && return; done <~/.bashrc
+    [[ -f /etc/bash.bashrc ]] || return
+    while read -r line || [[ $line ]]; do
+        [[ ${line%%#*} && ${line/function command_not_found_handle} =~ $setting ]] && return
+    done </etc/bash.bashrc
+    return 1
+}
+
 # Save what ~/.bashrc exports and defines as the shell's state. Most such files stop early unless bash is interactive.
 # A login shell would not do, as /etc/profile replaces the image's PATH.
 read_bashrc() {
@@ -101,7 +113,7 @@ read_bashrc() {
 start_shell() {
     local name=(-a bash)
     [[ ${as_user[0]} != su ]] || name=() # BusyBox goes by the name that it is called
-    [[ $reads_bashrc && $role_id == 0 && -f ~/.bashrc && ! -s $state ]] && read_bashrc
+    [[ $reads_bashrc && $role_id == 0 && ! -s $state ]] && has_bashrc && read_bashrc
     coproc { exec "${name[@]}" "${as_user[@]}" "$BASH" --noprofile --norc -s 7>&$out 8>&1 >/dev/null 3>&- 4>&- 5>&- 6<&-; }
     shell=$COPROC_PID
     exec 5>&"${COPROC[1]}" 6<&"${COPROC[0]}"
@@ -134,6 +146,13 @@ kill_new() {
     shell=
 }
 
+# True if the grading folders are as `boot` left them, which spares two programs.
+is_clear() {
+    local entry
+    [[ ! -e /tests && ! -L /tests && -d /logs/verifier && ! -L /logs/verifier && ! $keep ]] || return
+    for entry in /logs/verifier/{*,.[!.]*,..?*}; do [[ ! -e $entry && ! -L $entry ]] || return; done
+}
+
 # Hand the sandbox from the agent to a grader or back, clearing the outgoing role's processes and the grading folders.
 change_role() {
     if ((role_id)); then
@@ -147,7 +166,7 @@ change_role() {
     kill_new
     spared=(/proc/[0-9]*)
     ((role_id == 0)) || rm -f "$state"
-    rm -rf /tests /logs/verifier && mkdir -p -m 777 /logs/verifier || exit 70
+    is_clear || { rm -rf /tests /logs/verifier && mkdir -p -m 777 /logs/verifier; } || exit 70
     role_id=$1
     if ((role_id)); then out=4 state=/dev/shm/.$marker; else out=3 state=/dev/shm/.shell; fi
     local next=$image_user
@@ -201,6 +220,12 @@ pause() {
 # Send the first $2 bytes of file $1. Status 44 says that there is no such regular file.
 get() {
     [[ -f $1 ]] || return 44
+    local LC_ALL=C text
+    # A short file with no NUL byte, such as a reward, needs no program. `read` fails only if it reaches the end.
+    if (($2 > 64)) && [[ -r $1 ]] && ! IFS= read -r -d '' -n 64 text <"$1"; then
+        printf %s "$text" >&4
+        return
+    fi
     head -c "$2" -- "$1" >&4
 }
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from sandgym.errors import ConfigError, ProviderError
@@ -66,7 +66,7 @@ class Store:
         while not _try_to_use(folder, stack):
             self._catalog.forget(image_spec.key)
             await self._catalog.obtain(image_spec, seconds)
-        return _read_entry(folder).image
+        return _parse_entry((folder / "entry.json").read_bytes()).image
 
     def list_sources(self) -> dict[str, str]:
         """Return the folder or name that each stored image was made from, by key."""
@@ -129,7 +129,8 @@ class Store:
     def _move_entries(self, should_remove: Callable[[str, int], bool], trash: Path) -> tuple[list[Entry], int]:
         with self._lock_store():
             folders = sorted((path.parent for path in self._images.glob("*/source")), key=os.path.getmtime)
-            entries = {folder: _read_entry(folder) for folder in folders if (folder / "entry.json").exists()}
+            files = [folder / "entry.json" for folder in folders]
+            entries = {file.parent: _parse_entry(file.read_bytes()) for file in files if file.exists()}
             references = Counter(name for entry in entries.values() for name in list_layer_names(entry.image))
             sizes = self.layers.read_sizes()
             bytes_left = sum(size for name, size in sizes.items() if references[name])
@@ -183,6 +184,7 @@ def _move_if_unused(folder: Path, trash: Path) -> bool:
     return False
 
 
-def _read_entry(folder: Path) -> Entry:
-    fields = json.loads((folder / "entry.json").read_text())
+@lru_cache(256)
+def _parse_entry(text: bytes) -> Entry:
+    fields = json.loads(text)
     return Entry(**fields | {"image": Image(**fields["image"])})

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sandgym.providers.local.runtime import files, filesystem, linux, wire
+from sandgym.providers.local.runtime.bashrc import has_bashrc
 from sandgym.providers.local.runtime.process_tree import kill_new_processes, list_pids
 from sandgym.providers.local.runtime.users import User
 from sandgym.providers.shell.clipping import IDLE_LIMIT, ClippedBuffer
@@ -183,7 +184,7 @@ class Supervisor:
         """Start a shell, and return the commands that it must be given first."""
         has_state = os.path.isfile(self.state_file) and os.path.getsize(self.state_file) > 0
         is_agents = self._reads_bashrc and self.state_file == AGENT_STATE_FILE
-        if is_agents and not has_state and os.path.isfile(f"{self._user_env['HOME']}/.bashrc"):
+        if is_agents and not has_state and has_bashrc(self._user_env["HOME"]):
             self._read_bashrc()
         reader, self._shell_input = os.pipe()
         os.set_blocking(self._shell_input, False)
