@@ -1,20 +1,15 @@
-"""Compares branched and flat groups with the same number of leaves on a two-turn task, and times a sandbox fork."""
+"""Compares branched and flat groups with the same number of leaves on a two-turn task."""
 
-import asyncio
 import runpy
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import sandgym
-from sandgym import Draw, SandboxSpec, Shell, Step, Task
+from sandgym import Draw, Shell, Step, Task
 from sandgym.envs.datasets.sources import BUNDLED
-from sandgym.providers.local.provider import LocalProvider
 
 SEEDS = 1, 2, 3
 STEPS = 6
-FORKS = 50
 GROUPS = {"flat": [], "branched": [4, 2]}
 WORDS = runpy.run_path(str(BUNDLED / "starter.py"))["WORDS"]
 
@@ -45,31 +40,7 @@ def train(out: Path, seed: int, branching: list[int]) -> list[float]:
     return [tokens, sandbox_seconds, minutes * 60, 100 * before, 100 * after, 100 * (after - before) / minutes]
 
 
-async def print_fork_cost() -> None:
-    """Time a snapshot and fork of a sandbox, against opening a new one with the same files."""
-    provider = LocalProvider()
-    open_seconds = []
-    fork_seconds = []
-    files = {f"file{number}.py": "x" * 4000 for number in range(20)}
-    for _ in range(FORKS):
-        start = time.monotonic()
-        async with provider.open(SandboxSpec()) as sandbox:
-            await sandbox.upload(files, ".")
-            await sandbox.exec("true")
-            opened = time.monotonic()
-            open_seconds.append(opened - start)
-            snapshot = await sandbox.snapshot()
-            assert snapshot
-            async with snapshot.open():
-                fork_seconds.append(time.monotonic() - opened)
-            await snapshot.close()
-    fork = statistics.median(fork_seconds)
-    ratio = fork / statistics.median(open_seconds)
-    print(f"snapshot and fork of 20 files: {fork * 1000:.0f} ms, {ratio:.2f}x a new sandbox with them", flush=True)
-
-
 def main() -> None:
-    asyncio.run(print_fork_cost())
     print("| Groups | Seed | Tokens sampled | Sandbox seconds | Seconds | Before, % | After, % | Points a minute |")
     with tempfile.TemporaryDirectory() as scratch:
         for seed in SEEDS:

@@ -1,7 +1,6 @@
-"""Checks that costs stay flat as a run gets longer, wider or deeper. Each ratio is the large case over the small."""
+"""Checks that costs stay flat as a run gets longer or deeper. Each ratio is the large case over the small."""
 
 import asyncio
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,10 +13,8 @@ from pathlib import Path
 from measure import MODEL, Comparison, Metrics, measure_medians, run_in_subprocess
 
 import sandgym
-from sandgym import Chat, Env
 from sandgym.policy.engine import Completion, Request
 
-WIDE_EPISODES = 320
 TOTAL_TURNS = 2000
 
 
@@ -31,44 +28,6 @@ def time_long_run(episodes: int) -> Metrics:
     [line] = sandgym.RunFolder.open("out").metrics()
     assert (line["episodes"], line["aborted"], line["success"]) == (episodes, 0, 1)
     return {"ms": line["seconds"] / episodes * 1000}
-
-
-def _sum_descendants_mb(pid: int | str) -> float:
-    """Sum the private dirty memory of a process's descendants, in megabytes."""
-    children = [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
-    sizes = [
-        re.findall(r"Private_Dirty:\s*(\d+)", Path(f"/proc/{child}/smaps_rollup").read_text())[0] for child in children
-    ]
-    return sum(map(int, sizes)) * 1024 / 1e6 + sum(map(_sum_descendants_mb, children))
-
-
-class BarrierAgent:
-    """An agent that waits until `width` sandboxes are alive at once. The first time, it measures their memory."""
-
-    uses_model = False
-    megabytes = 0.0
-    seconds_measuring = 0.0
-
-    def __init__(self, width: int) -> None:
-        self._barrier = asyncio.Barrier(width)
-
-    async def run(self, env: Env, chat: Chat) -> None:
-        await env.step("sed -i s/Helo/Hello/ greet.sh")
-        if await self._barrier.wait() == 0 and not BarrierAgent.megabytes:
-            start = time.monotonic()
-            BarrierAgent.megabytes = _sum_descendants_mb("self")
-            BarrierAgent.seconds_measuring = time.monotonic() - start
-        await self._barrier.wait()
-
-
-def time_wide_run(width: int) -> Metrics:
-    """Time episodes with `width` sandboxes alive at once, and measure the memory of each sandbox."""
-    agent = {"name": "growth:BarrierAgent", "width": width}
-    start = time.monotonic()
-    episodes = sandgym.run("hello", agent=agent, per_task=WIDE_EPISODES, concurrency=width, retries=0)
-    assert all(episode.solved for episode in episodes)
-    seconds = time.monotonic() - start - BarrierAgent.seconds_measuring
-    return {"ms": seconds / WIDE_EPISODES * 1000, "sandbox_mb": BarrierAgent.megabytes / width}
 
 
 class InstantEngine:
@@ -118,7 +77,7 @@ def _compare_sizes(key: str, small: Metrics, large: Metrics, name: str, unit: st
 
 
 def run_benchmark() -> Iterator[Comparison]:
-    """Yield the start-up ratios, and then how time and memory grow with turns, sandboxes and episodes."""
+    """Yield the start-up ratios, and then how time and memory grow with turns and episodes."""
     program = str(Path(sys.executable).with_name("sandgym"))
     floor, help_command, oracle_run = measure_medians(
         partial(time_command, sys.executable, "-c", "import asyncio"),
@@ -132,10 +91,6 @@ def run_benchmark() -> Iterator[Comparison]:
 
     few, many = measure_medians(*(partial(run_in_subprocess, "growth:time_deep_run", turns) for turns in (10, 100)))
     yield _compare_sizes("time_10_to_100_turns", few, many, "ms", "ms a turn")
-    few, many = measure_medians(*(partial(run_in_subprocess, "growth:time_wide_run", width) for width in (32, 320)))
-    yield _compare_sizes("time_32_to_320_sandboxes", few, many, "ms", "ms an episode")
-    yield _compare_sizes("memory_32_to_320_sandboxes", few, many, "sandbox_mb", "MB a sandbox")
-    yield _compare_sizes("own_memory_32_to_320_sandboxes", few, many, "mb", "MB in sandgym's process")
     # One run of each is enough, since each is a mean of many episodes already.
     few, many = (run_in_subprocess("growth:time_long_run", episodes) for episodes in (1000, 10_000))
     yield _compare_sizes("time_1k_to_10k_episodes", few, many, "ms", "ms an episode")

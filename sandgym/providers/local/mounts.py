@@ -71,7 +71,10 @@ def plan_host_tools_init(spec: SandboxSpec, workdir: str, *, empty: bool) -> lis
 
 def plan_agent_root(spec: SandboxSpec) -> list[Step]:
     """Return the steps that take a supervisor into the agent's root."""
-    return _plan_system_mounts(SANDBOX_ROOT, spec)
+    steps = _plan_system_mounts(SANDBOX_ROOT, spec)
+    if spec.has_image:  # as under Docker, a service may take port 80 as any user
+        steps.append(("set_sysctl", "/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"))
+    return steps
 
 
 def plan_grader_root(spec: SandboxSpec) -> list[Step]:

@@ -1,7 +1,9 @@
 """Sandboxes in namespaces: an init for each, with the agent's supervisor and a grader's side by side inside it."""
 
+import asyncio
 import errno
 import logging
+import os
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -50,6 +52,8 @@ class NamespaceProvider(Provider):
         self._image_specs = ImageSpecCache(images, to_docker_platform(MACHINE))
         self._store = Store(host, images)
         self._launcher = NamespaceLauncher(host)
+        # If thousands asked for a grader together, all would be in memory before any had finished.
+        self._forks = asyncio.Semaphore(2 * (os.cpu_count() or 1))
         self._public_network_problem = find_public_network_problem()
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
@@ -91,7 +95,7 @@ class NamespaceProvider(Provider):
                 image = await self._acquire_image(spec, stack)
                 limits = await stack.enter_async_context(create_limits(self._host, spec))
                 init = await self._start_init(spec, image, archive, stack)
-                shells = Shells(init, limits, add_proxy_variables(spec), image or HOST_TOOLS_IMAGE)
+                shells = Shells(init, limits, add_proxy_variables(spec), image or HOST_TOOLS_IMAGE, self._forks)
                 network_stack = await stack.enter_async_context(AsyncExitStack())
                 switch_network = partial(self._switch_network, init, network_stack)
                 await switch_network(spec.network)
@@ -166,6 +170,7 @@ class Shells:
     limits: Limits
     spec: SandboxSpec
     image: Image
+    forks: asyncio.Semaphore
 
     def open_agent_shell(self) -> AbstractAsyncContextManager[LocalShell]:
         """Start the agent's shell, and the image's entrypoint."""
@@ -188,11 +193,11 @@ class Shells:
     ) -> AsyncIterator[LocalShell]:
         workdir = self.spec.workdir or self.image.workdir
         env = {**IMAGE_ENV, **self.image.env, **extra_env, **self.spec.env}
-        supervisor = await self.limits.start_supervisor(self.init.client)
+        async with self.forks:
+            supervisor = await self.limits.start_supervisor(self.init.client)
         try:
             try:
-                await supervisor.call("confine", steps)
-                await supervisor.call("boot", workdir, env, self.image.user, self.limits.rlimits, entrypoint)
+                await supervisor.call("start", steps, workdir, env, self.image.user, self.limits.rlimits, entrypoint)
             except CallError as error:
                 if error.errno in AGENT_ERRORS:
                     raise SandboxError(str(error)) from None

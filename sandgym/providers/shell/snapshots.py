@@ -17,12 +17,15 @@ MAX_STATE_LENGTH = STATE_OUTPUT_LIMIT // 8
 DUMP_SHELL_STATE = """(
     builtin set -- /proc/[0-9]*; [[ $# == 3 ]] || exit 0
     for __ in /dev/shm/* /dev/shm/.[!.]*; do
-        [[ ! -e $__ || $__ =~ /\\.(shell|[0-9a-f]{16,32})$ ]] || exit 0
+        [[ ! -e $__ || $__ == */.shell || $__ =~ /\\.[0-9a-f]{16,32}$ ]] || exit 0
     done
     builtin echo alone
     for __ in $(builtin compgen -v); do
-        [[ $__ =~ ^(_+|BASH.*|EPOCH.*|S?RANDOM|SECONDS|LINENO|PIPESTATUS|FUNCNAME|SHELLOPTS|PPID|E?UID)$ ]] ||
-            builtin declare -p "$__"
+        case $__ in
+        _ | __ | BASH* | EPOCH* | RANDOM | SRANDOM | SECONDS | LINENO | PIPESTATUS | FUNCNAME | SHELLOPTS) ;;
+        PPID | UID | EUID) ;;
+        *) builtin declare -p "$__" ;;
+        esac
     done
     builtin declare -f; builtin umask -p; builtin printf 'cd -- %q\\n' "$PWD"; builtin alias -p; builtin shopt -p
     builtin set +o; builtin printf '#.'

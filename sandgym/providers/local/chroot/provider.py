@@ -86,9 +86,8 @@ class ChrootProvider(Provider):
                 stack.push_async_callback(init.close)
                 supervisor = await limits.start_supervisor(init)
                 stack.push_async_callback(supervisor.close)
-                await supervisor.call("confine")
                 env = {**IMAGE_ENV, **HOST_TOOLS_IMAGE.env, **spec.env}
-                await supervisor.call("boot", workdir, env, "", limits.rlimits, [])
+                await supervisor.call("start", workdir, env, limits.rlimits)
             except OSError as error:
                 raise ProviderError(f"could not start a sandbox: {error}") from error
             roles = RoleSwitch(LocalShell(supervisor, workdir))

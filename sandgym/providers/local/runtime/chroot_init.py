@@ -68,8 +68,8 @@ class ChrootSupervisor(Supervisor):
         self.serve()
         linux.kill_all(signal.SIGKILL)
 
-    def confine(self) -> None:
-        """Enter the chroot, and give up root, the network and all that is shared with the host."""
+    def start(self, workdir: str, env: dict[str, str], rlimits: dict[int, int]) -> None:
+        """Enter the chroot, give up root, the network and all that is shared with the host, and boot."""
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
         self.proc_dir = os.open("/proc", os.O_RDONLY)
         os.chroot(self._root)
@@ -79,7 +79,7 @@ class ChrootSupervisor(Supervisor):
             socket.send_fds(self._init_link, [b"."], [listener])
         os.close(listener)
         _become_supervisor(self._uid)
-        linux.limit_capabilities(())
+        self.boot(workdir, env, "", rlimits, [])
 
     def hand_over(self, state_file: str) -> None:
         """Kill every process, and have the next shell keep its state in `state_file`."""
@@ -109,6 +109,7 @@ def _become_supervisor(uid: int) -> None:
     os.setgroups([])
     os.setresgid(uid, uid, uid)
     os.setresuid(uid + 1, uid, uid + 1)
+    linux.limit_capabilities(())
 
 
 def kill_user(uid: int) -> None:
@@ -116,7 +117,6 @@ def kill_user(uid: int) -> None:
 
     def kill() -> None:
         _become_supervisor(uid)
-        linux.limit_capabilities(())
         linux.kill_all(signal.SIGKILL)
 
     with suppress(ChildProcessError):  # the kernel reaps it, and says so once it has ended

@@ -50,6 +50,14 @@ def write_file(path: str, text: str, mode: int = 0o644) -> None:
     os.close(descriptor)
 
 
+def set_sysctl(path: str, value: str) -> None:
+    """Write to a file under a /proc/sys, if this kernel has it."""
+    with suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_WRONLY)
+        os.write(descriptor, value.encode())
+        os.close(descriptor)
+
+
 def link(path: str, destination: str) -> None:
     """Create a symbolic link, unless the path is taken."""
     with suppress(FileExistsError):

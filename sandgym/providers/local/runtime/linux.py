@@ -76,7 +76,7 @@ def execute(path: str, argv: list[str], env: dict[str, str], descriptors: dict[i
     copies = {number: fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 32) for number, source in descriptors.items()}
     for number, copy in copies.items():
         os.dup2(copy, number)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):  # which Python, or we, ignore
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
         _libc.signal(number, None)
     os.execve(path, argv, env)
 

@@ -10,10 +10,13 @@ import signal
 import socket
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 
 from sandgym.providers.local.runtime import filesystem, linux, wire
 from sandgym.providers.local.runtime.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 NAMESPACES = linux.CLONE_NEWUSER | linux.CLONE_NEWNS | linux.CLONE_NEWPID | linux.CLONE_NEWNET | linux.CLONE_NEWUTS
 SUPERVISOR_NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWPID | linux.CLONE_NEWIPC
@@ -38,10 +41,6 @@ class NamespaceInit:
         socket.sethostname("sandbox")
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
             fcntl.ioctl(control, SIOCSIFFLAGS, LOOPBACK_UP)
-        with suppress(OSError):  # as under Docker, a service may take port 80 as any user
-            descriptor = os.open("/proc/sys/net/ipv4/ip_unprivileged_port_start", os.O_WRONLY)
-            os.write(descriptor, b"0")
-            os.close(descriptor)
         linux.limit_inherited_capabilities(CAPABILITIES)
         filesystem.apply(steps)
         return int(os.readlink("/proc/self"))
@@ -70,10 +69,12 @@ class NamespaceInit:
     def run(self, argv: list[str], stream: int, file: int) -> str:
         """Run one of the host's tools, with `file` as its standard `stream`, and return what else it printed."""
         reader, writer = os.pipe()
-        descriptors = {1: writer, 2: writer, stream: file}
+        copies = [
+            (os.POSIX_SPAWN_DUP2, source, number) for number, source in {1: writer, 2: writer, stream: file}.items()
+        ]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         try:
-            pid = linux.fork(lambda: linux.execute(argv[0], argv, TOOL_ENV, descriptors))
+            pid = os.posix_spawn(argv[0], argv, TOOL_ENV, file_actions=copies, setsigdef=[signal.SIGPIPE])
         finally:
             os.close(writer)
             os.close(file)
@@ -102,12 +103,13 @@ class NamespaceInit:
 class NamespaceSupervisor(Supervisor):
     """A supervisor that is process 1 of its own namespace, where no signal from inside can reach it."""
 
-    def confine(self, steps: Sequence[filesystem.Step]) -> None:
-        """Enter the root that `steps` build, and give up all that the sandbox's root may not do."""
+    def start(self, steps: Sequence[filesystem.Step], *boot_arguments: "Any") -> None:
+        """Enter the root that `steps` build, give up all that the sandbox's root may not do, and boot."""
         filesystem.apply(steps)
         linux.limit_capabilities(CAPABILITIES)
         linux.prctl(linux.PR_SET_DUMPABLE, 0)  # which closes our memory and descriptors in /proc
         self.proc_dir = os.open("/proc", os.O_RDONLY)
+        self.boot(*boot_arguments)
 
 
 def _end_namespace() -> None:

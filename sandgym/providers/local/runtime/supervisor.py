@@ -9,6 +9,7 @@ import resource
 import select
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from sandgym.providers.shell.clipping import IDLE_LIMIT, ClippedBuffer
 
 TIMED_OUT = 124
 NOT_FOUND = 127
-PIPE_BYTES = 2**20  # the most that a pipe can hold
+FIONREAD = 0x4004667F if linux.MACHINE == "ppc64le" else 0x541B
 ENTRYPOINT_SECONDS = 5
 ENTRYPOINT_MARK = "/dev/shm/.up"
 BASHRC_SECONDS = 30
@@ -45,7 +46,7 @@ SAVE_BASHRC = "{ echo shopt -s extglob; builtin declare -px; builtin declare -f;
 
 
 class Supervisor:
-    """The calls that a supervisor serves. A subclass's `confine` comes first, and then `boot`.
+    """The calls that a supervisor serves. A subclass's `start` comes first, which confines it and boots.
 
     While `run` waits for its command, `stop` and `start_stream` are still answered.
     """
@@ -297,8 +298,11 @@ class Supervisor:
             self._send_to_shell()
 
     def _read_output(self) -> None:
-        with suppress(BlockingIOError):
-            self._output.add(os.read(self._output_reader, PIPE_BYTES))
+        """Take in all that is in the output pipe just now."""
+        size = int.from_bytes(fcntl.ioctl(self._output_reader, FIONREAD, bytes(4)), sys.byteorder)
+        if size:
+            with suppress(BlockingIOError):  # a sandbox can open that pipe for reading too
+                self._output.add(os.read(self._output_reader, size))
 
     def _send_to_shell(self) -> None:
         try:
