@@ -28,6 +28,7 @@ _MODULE_OF = {
     "SandgymError": "errors",
     "Chat": "policy.chat",
     "Capabilities": "providers.base",
+    "Stream": "providers.base",
     "Provider": "providers.base",
     "Result": "providers.base",
     "Sandbox": "providers.base",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from sandgym.providers.base import Sandbox as Sandbox
     from sandgym.providers.base import SandboxSpec as SandboxSpec
     from sandgym.providers.base import Shell as Shell
+    from sandgym.providers.base import Stream as Stream
     from sandgym.providers.quota import Quota as Quota
     from sandgym.providers.shell.supervised import supervised as supervised
     from sandgym.records import Episode as Episode

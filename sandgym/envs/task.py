@@ -54,7 +54,7 @@ class Phase:
 
     user: str | None = None
     network: Network | None = None
-    allowed_hosts: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = field(default=(), repr=False)
     """What the network `allowlist` lets through in this phase, in place of the sandbox's list."""
 
     def __post_init__(self) -> None:

@@ -100,8 +100,9 @@ def test_an_interrupt_keeps_finished_episodes_and_ends_the_rest(tmp_path, interr
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         started = eventually(lambda: find_pids(sleep))
         os.killpg(process.pid, interrupt)
-        assert started and (process.stderr.read(), process.wait()) == (
-            "using the local provider (the default)\ninterrupted\n",
+        lines = [line for line in process.stderr if not line.startswith("swept up")]  # after other tests' runs
+        assert started and (lines, process.wait()) == (
+            ["using the local provider (the default)\n", "interrupted\n"],
             130,
         )
     assert [episode.task for episode in sandgym.RunFolder.open("o").episodes()] == ["a"] and not find_pids(sleep)

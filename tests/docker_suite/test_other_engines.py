@@ -81,7 +81,7 @@ def test_a_failed_ssh_login_says_why(ssh_engine, tmp_path):
 
 @pytest.fixture(scope="module")
 def rootless_engine():
-    """Yield the address of an engine that `nobody` runs. It has the base image, no cgroups and no br_netfilter."""
+    """Yield the address of an engine that `nobody` runs. It has the base image, and no cgroups."""
     with tempfile.TemporaryDirectory(dir=os.environ["SANDGYM_LAB"]) as folder:
         home = write_files(Path(folder), {"ids": "nobody:100000:65536\n", "daemon.json": "{}"})
         shutil.chown(home, 65534, 65534)

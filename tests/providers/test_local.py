@@ -15,7 +15,7 @@ from helpers import SANDGYM, children_of, eventually, find_pids, unique_sleep, w
 
 import sandgym
 from sandgym.contract import ProviderContract
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, ProviderError, SandboxError
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.local import cgroups, host_tools
 from sandgym.providers.local import provider as local
@@ -149,6 +149,44 @@ async def test_the_supervisor_is_closed_to_the_agent_and_shows_nothing_of_the_ho
     command = "tr -d '\\0' </proc/1/cmdline; for f in environ mem fd/3 root/etc/hosts; do cat /proc/1/$f; done 2>&1"
     observed = await run_in_new_sandbox(provider, command + "; mount -t tmpfs none /tmp 2>&- || echo no mount")
     assert observed.startswith("sandgymcat") and observed.count("Permission denied") == 4 and "no mount" in observed
+
+
+async def test_a_sandboxs_root_cannot_change_the_python_that_it_was_forked_from(provider):
+    before = list_children()
+    async with provider.open(SandboxSpec()) as sandbox:
+        [launcher] = list_children() - before
+        python = f"/proc/{launcher}/exe"
+        is_another_user = inspect_host().id_map.root_ids[0] != os.geteuid()
+        assert is_another_user or os.statvfs(python).f_flag & os.ST_RDONLY
+        assert await sandbox.download("/proc/self/maps") is None
+
+
+@pytest.mark.parametrize("env", [{"BIG": "x" * 200_000}, {"PATH": "/nowhere"}])
+async def test_a_shell_that_cannot_start_is_the_providers_failure(provider, env):
+    with pytest.raises(ProviderError, match="bash"):
+        await run_in_new_sandbox(provider, "true", env=env)
+
+
+async def test_the_agent_cannot_keep_its_supervisor_from_starting_a_shell(provider):
+    async with provider.open(SandboxSpec(env={"PATH": "/app:/usr/bin:/bin"})) as sandbox:
+        assert "Read-only" in (await sandbox.exec("echo 301 >/proc/sys/kernel/pid_max")).output
+        await sandbox.exec("cp /bin/true bash; exit")
+        assert (await sandbox.exec("false")).exit_code == 1
+
+
+async def test_a_failed_change_of_user_changes_nothing(provider):
+    async with provider.open(SandboxSpec()) as sandbox:
+        await sandbox.exec("v=kept")
+        with pytest.raises(SandboxError, match="cannot become the user nosuch"):
+            await sandbox.become("nosuch")
+        assert (await sandbox.exec("echo $v")).output == "kept\n"
+
+
+async def test_an_upload_makes_folders_of_any_depth_and_reads_a_bashrc_that_it_brings(provider):
+    deep = "a/" * 1100 + "file"
+    async with provider.open(SandboxSpec()) as sandbox:
+        await sandbox.upload({deep: "deep", "empty/": "", ".bashrc": "export FROM_RC=1"}, "/root/.")
+        assert (await sandbox.exec(f"cat ~/{deep}; ls -A ~/empty/; echo $FROM_RC")).output == "deep1\n"
 
 
 async def test_a_link_that_the_agent_leaves_shows_the_grader_nothing_of_the_inits(provider):

@@ -140,4 +140,6 @@ class NamespaceLauncher:
         binds, steps = mounts.plan_launcher_root(self._list_folders())
         await launcher.call("unshare")
         await id_map.write(pid)
+        if id_map.root_ids[0] == os.geteuid():
+            await launcher.call("protect_interpreter")
         await launcher.call("enter_root", id_map.identity, binds, steps)

@@ -30,6 +30,7 @@ DEVICE_LINKS = {
 PRIVATE_PATHS = ("/proc", "/dev", "/tests", "/logs")
 HOST_PATHS = (*TOOLS, EXTRAS, "/etc")
 SHARED_MEMORY_MB = 64
+PROTECT_SYSCTLS = "protect", "/proc/sys"  # or a low pid_max would keep the supervisor from starting a shell
 
 
 def plan_launcher_root(folders: dict[str, Path]) -> tuple[dict[str, str], list[Step]]:
@@ -74,7 +75,7 @@ def plan_agent_root(spec: SandboxSpec) -> list[Step]:
     steps = _plan_system_mounts(SANDBOX_ROOT, spec)
     if spec.has_image:  # as under Docker, a service may take port 80 as any user
         steps.append(("set_sysctl", "/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"))
-    return steps
+    return [*steps, PROTECT_SYSCTLS]
 
 
 def plan_grader_root(spec: SandboxSpec) -> list[Step]:
@@ -87,6 +88,7 @@ def plan_grader_root(spec: SandboxSpec) -> list[Step]:
         ("share_entries", GRADER_ROOT, SANDBOX_ROOT, None, [path[1:] for path in unshared]),
         ("share_entries", f"{GRADER_ROOT}/logs", f"{SANDBOX_ROOT}/logs", ["agent", "artifacts"]),
         *_plan_system_mounts(GRADER_ROOT, spec),
+        PROTECT_SYSCTLS,
     ]
 
 

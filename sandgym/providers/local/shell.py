@@ -1,6 +1,7 @@
 """A Shell over a supervisor of the runtime."""
 
 import asyncio
+import errno
 import posixpath
 import socket
 from collections.abc import AsyncIterator
@@ -14,6 +15,9 @@ from sandgym.providers.local.uploads import read_batches
 from sandgym.providers.shell.client import NUL_IN_COMMAND, SHELL_LOST, STOP_SECONDS
 from sandgym.providers.shell.streams import SocketStream, make_stream_script, start_stream
 from sandgym.utils.aio import run_shielded
+
+# The machine has run out of something. A supervisor is outside its sandbox's limits.
+HOST_ERRORS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
 class LocalShell:
@@ -31,8 +35,9 @@ class LocalShell:
         seconds = None if timeout is None else float(timeout)
         try:
             output, status, timed_out = await self.call("run", command.encode(errors="replace"), seconds, int(limit))
-        except CallError as error:  # the machine has no process or memory left
-            raise ProviderError(f"could not start a shell: {error}") from None
+        except CallError as error:
+            error_type = ProviderError if error.errno in HOST_ERRORS else SandboxError
+            raise error_type(f"could not run a command: {error}") from None
         return Result(output.decode(errors="replace"), status, timed_out)
 
     async def upload(self, files: Files, target: str) -> None:

@@ -45,7 +45,8 @@ def _list_contents(files: Mapping[str, str | bytes]) -> Iterator[Entry]:
         if ".." in name.split("/"):
             raise SandboxError(f"could not upload {name}: its path has '..'")
         data = content.encode() if isinstance(content, str) else content
-        yield str(name), stat.S_IFREG | choose_mode(data), now, bytes(data)
+        mode = stat.S_IFDIR | 0o755 if name.endswith("/") else stat.S_IFREG | choose_mode(data)
+        yield name.rstrip("/"), mode, now, bytes(data)
 
 
 def _walk_folder(root: str, prefix: str) -> Iterator[Entry]:

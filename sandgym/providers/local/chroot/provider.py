@@ -1,5 +1,6 @@
 """Sandboxes that are each a chroot with a user id of its own. `runtime/chroot_init.py` confines them."""
 
+import asyncio
 import secrets
 import shlex
 from collections.abc import AsyncIterator
@@ -108,24 +109,29 @@ class RoleSwitch:
 
     def __init__(self, shell: LocalShell) -> None:
         self._shell = shell
+        self._lock = asyncio.Lock()
         self._role: int | None = AGENT_ROLE  # None while it is nobody's
         self._grader_state_file = f"/dev/shm/.{secrets.token_hex(16)}"
 
     async def take(self, role: int) -> LocalShell:
         """Return the shell for `role`. If it was another's, every process is killed and the grading folders cleared."""
-        if role != self._role:
-            self._role = None
-            earlier_state_file = self._grader_state_file
-            self._grader_state_file = f"/dev/shm/.{secrets.token_hex(16)}"  # a name that the agent has never seen
-            await self._shell.call("hand_over", self._grader_state_file)
-            command = f"{START_GRADER}; cd {shlex.quote(self._shell.workdir)}; rm -f {earlier_state_file}; "
-            result = await self._shell.exec(command + CLEAR_GRADING_FOLDERS, timeout=REPLY_SECONDS, limit=400)
-            if result.exit_code:
-                raise SandboxError(f"could not clear the sandbox for grading: {result.output.strip()}")
-            if role == AGENT_ROLE:
-                await self._shell.call("hand_over", AGENT_STATE_FILE)
-            self._role = role
+        async with self._lock:
+            if role != self._role:
+                await self._hand_over(role)
         return self._shell
+
+    async def _hand_over(self, role: int) -> None:
+        self._role = None
+        earlier_state_file = self._grader_state_file
+        self._grader_state_file = f"/dev/shm/.{secrets.token_hex(16)}"  # a name that the agent has never seen
+        await self._shell.call("hand_over", self._grader_state_file)
+        command = f"{START_GRADER}; cd {shlex.quote(self._shell.workdir)}; rm -f {earlier_state_file}; "
+        result = await self._shell.exec(command + CLEAR_GRADING_FOLDERS, timeout=REPLY_SECONDS, limit=400)
+        if result.exit_code:
+            raise SandboxError(f"could not clear the sandbox for grading: {result.output.strip()}")
+        if role == AGENT_ROLE:
+            await self._shell.call("hand_over", AGENT_STATE_FILE)
+        self._role = role
 
     @asynccontextmanager
     async def open_stream(self, target: str | int) -> AsyncIterator[Stream]:

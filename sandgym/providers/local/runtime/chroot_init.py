@@ -88,9 +88,6 @@ class ChrootSupervisor(Supervisor):
         self.forget_shell()
         self.state_file = state_file
 
-    def take_user_ids(self) -> None:
-        os.setresuid(self._uid, self._uid, self._uid)
-
 
 def _scope_abstract_sockets() -> bool:
     """Have Landlock keep the host's abstract Unix sockets out of reach. Return False before Linux 6.12."""

@@ -14,7 +14,7 @@ Mode 0 says that the contents go on the end of the file before it.
 
 def write_entries(folder: str, entries: Sequence[Entry]) -> None:
     """Create `entries` in `folder`, with any folders that they need. As with tar, each replaces what is there."""
-    os.makedirs(folder, exist_ok=True)
+    make_folders(folder)
     for name, mode, modified, data in entries:
         path = f"{folder}/{name}"
         if mode == 0:
@@ -23,13 +23,33 @@ def write_entries(folder: str, entries: Sequence[Entry]) -> None:
             try:
                 _create(path, mode, data)
             except FileNotFoundError:
-                os.makedirs(os.path.dirname(path))
+                make_folders(os.path.dirname(path))
                 _create(path, mode, data)
             except FileExistsError:
                 _replace(path, mode, data)
             if not stat.S_ISLNK(mode):
-                os.chmod(path, stat.S_IMODE(mode))
+                _set_mode(path, stat.S_IMODE(mode))
         os.utime(path, ns=(modified, modified), follow_symlinks=False)
+
+
+def make_folders(path: str) -> None:
+    """Create a folder and any parents that it lacks. `os.makedirs` recurses, and an agent's folders can go deeper."""
+    missing = []
+    while path and not os.path.isdir(path):
+        missing.append(path)
+        path = os.path.dirname(path.rstrip("/"))
+    for folder in reversed(missing):
+        if not os.path.isdir(folder):  # as `a/.` is, once `a` is made
+            os.mkdir(folder)
+
+
+def _set_mode(path: str, permissions: int) -> None:
+    """Change what is at `path`, and never what a link there leads to, which could be one of our own files in /proc."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        os.fchmod(descriptor, permissions)
+    finally:
+        os.close(descriptor)
 
 
 def _create(path: str, mode: int, data: bytes) -> None:
@@ -63,13 +83,15 @@ def _write_file(path: str, flags: int, data: bytes) -> None:
         os.close(descriptor)
 
 
-def read_regular_file(path: str, size: int) -> bytes | None:
-    """Return up to `size` bytes of a regular file, or None if there is no such file."""
+def read_regular_file(path: str, size: int, hidden_device: int = -1) -> bytes | None:
+    """Return up to `size` bytes of a regular file, or None if there is no such file, or it is on `hidden_device`."""
     if not os.path.isfile(path):
         return None
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # it may have just become a pipe
     chunks = []
     try:
+        if os.fstat(descriptor).st_dev == hidden_device:
+            return None
         while size and (chunk := os.read(descriptor, min(size, 2**16))):
             chunks.append(chunk)
             size -= len(chunk)

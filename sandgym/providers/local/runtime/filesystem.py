@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sandgym.providers.local.runtime import linux
+from sandgym.providers.local.runtime.files import make_folders
 
 MS_RDONLY = 1
 MS_NOSUID = 2
@@ -38,7 +39,7 @@ def make_folder(path: str, mode: int = 0o755) -> None:
     except FileExistsError:
         return
     except FileNotFoundError:
-        os.makedirs(path)
+        make_folders(path)
     if mode != 0o755:
         os.chmod(path, mode)
 
@@ -96,11 +97,17 @@ def make_read_only(*paths: str) -> None:
     for mount_point in mount_points:
         if (mount_point + b"/").startswith(prefixes):
             with suppress(FileNotFoundError, PermissionError):  # what we cannot reach, no sandbox can
-                kept_flags = os.statvfs(mount_point).f_flag & (MS_NODEV | MS_NOEXEC)
-                _remount_read_only(mount_point, kept_flags)
+                _remount_read_only(mount_point)
 
 
-def _remount_read_only(mount_point: bytes, kept_flags: int) -> None:
+def protect(path: str) -> None:
+    """Make a file or folder read-only where it is."""
+    bind(path, path)
+    _remount_read_only(os.fsencode(path))
+
+
+def _remount_read_only(mount_point: bytes) -> None:
+    kept_flags = os.statvfs(mount_point).f_flag & (MS_NODEV | MS_NOEXEC)
     try:
         linux.call("mount", None, mount_point, None, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | kept_flags, None)
     except OSError as error:

@@ -20,11 +20,20 @@ class Launcher:
 
     def __init__(self) -> None:
         self._id_map = ""
+        self.must_restart = False
 
     def unshare(self) -> None:
         """Move into a user and a mount namespace of our own. Sandgym then says which ids of the host's they have."""
         linux.call("unshare", linux.CLONE_NEWUSER | linux.CLONE_NEWNS)
         filesystem.detach_from_host()
+
+    def protect_interpreter(self) -> None:
+        """Restart from a read-only mount of this Python. An ordinary user may own it, and is then a sandbox's root.
+
+        A sandbox reaches that file if it has a fork of ours execute a script that begins `#!/proc/self/exe`.
+        """
+        filesystem.protect(os.readlink("/proc/self/exe"))
+        self.must_restart = True
 
     def enter_root(self, id_map: str, binds: dict[str, str], steps: Sequence[filesystem.Step]) -> None:
         """Become the sandboxes' root user, in a new root that has the host's `binds`, by path, and then `steps` taken.
@@ -84,7 +93,12 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the inits
     sys.meta_path.clear()  # a later import could find a sandbox's files
     gc.freeze()  # so that no child copies pages only to collect in them
-    wire.serve(endpoint, Launcher())
+    launcher = Launcher()
+    with suppress(EOFError):
+        while not launcher.must_restart:
+            endpoint.answer_requests(launcher)
+        os.dup2(endpoint.socket.fileno(), 0)
+        os.execv(sys.executable, sys.orig_argv)
     linux.wait_for_children()
     os._exit(0)
 

@@ -71,14 +71,14 @@ def close_other_descriptors(keep: Collection[int]) -> None:
         first = descriptor + 1
 
 
-def execute(path: str, argv: list[str], env: dict[str, str], descriptors: dict[int, int]) -> None:
-    """Replace this process with a program. It gets each of `descriptors` under the number that is its key."""
-    copies = {number: fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 32) for number, source in descriptors.items()}
-    for number, copy in copies.items():
-        os.dup2(copy, number)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-        _libc.signal(number, None)
-    os.execve(path, argv, env)
+def copy_descriptor(descriptor: int, lowest: int) -> int:
+    """Return a copy of `descriptor` that is numbered `lowest` or more, and that no program inherits."""
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+
+
+def reset_signal(number: int) -> None:
+    """Give a signal its default action, without the cost of Python's bookkeeping."""
+    _libc.signal(number, None)
 
 
 def limit_capabilities(keep: Collection[int]) -> None:

@@ -5,7 +5,6 @@ It is outside the sandbox's limits, and needs none of the sandbox's programs. So
 
 import fcntl
 import os
-import resource
 import select
 import signal
 import socket
@@ -17,15 +16,16 @@ from contextlib import suppress
 from sandgym.providers.local.runtime import files, filesystem, linux, wire
 from sandgym.providers.local.runtime.bashrc import has_bashrc
 from sandgym.providers.local.runtime.process_tree import kill_new_processes, list_pids
+from sandgym.providers.local.runtime.programs import Programs
 from sandgym.providers.local.runtime.users import User
 from sandgym.providers.shell.clipping import IDLE_LIMIT, ClippedBuffer
 
 TIMED_OUT = 124
-NOT_FOUND = 127
+ROOT_USERS = "", "0", "root", "0:0", "root:root"
 FIONREAD = 0x4004667F if linux.MACHINE == "ppc64le" else 0x541B
 ENTRYPOINT_SECONDS = 5
 ENTRYPOINT_MARK = "/dev/shm/.up"
-BASHRC_SECONDS = 30
+START_SECONDS = 30
 EXIT_SECONDS = 5
 LONGEST_POLL_SECONDS = 3600
 AGENT_STATE_FILE = "/dev/shm/.shell"
@@ -42,6 +42,7 @@ __done() { __save; builtin printf "%d\\n" "$1" >&8; }
 trap __save EXIT
 """
 RUN_COMMAND = b"builtin eval -- '%b' </dev/null >&7 2>&7 7>&- 8>&-\n__done $?\n"
+REPORT_READY = b"builtin echo 0 >&8\n"
 SAVE_BASHRC = "{ echo shopt -s extglob; builtin declare -px; builtin declare -f; } >|STATE"
 
 
@@ -58,7 +59,7 @@ class Supervisor:
         self.state_file = AGENT_STATE_FILE
         self._endpoint = endpoint
         self._cgroup_files = cgroup_files
-        self._user: User | None = None  # None is the sandbox's root
+        self._is_first_command = True
         self._shell = 0  # its process id, or 0 if there is none
         self._shell_input = -1
         self._unsent = memoryview(b"")  # what the shell has yet to be given
@@ -69,9 +70,7 @@ class Supervisor:
         self._earlier_pids: set[str] = set()  # the processes that the running command did not start
         self._output = ClippedBuffer(IDLE_LIMIT)
 
-        self._output_reader, writer = os.pipe()
-        self._output_writer = fcntl.fcntl(writer, fcntl.F_DUPFD_CLOEXEC, 16)  # clear of the numbers that children get
-        os.close(writer)
+        self._output_reader, self._output_writer = os.pipe()
         os.fchmod(self._output_writer, 0o666)  # or other users could not open /dev/stdout
         self._status_reader, self._status_writer = os.pipe()
         self._signal_reader, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -92,9 +91,8 @@ class Supervisor:
         self, workdir: str, env: dict[str, str], user: str, rlimits: dict[int, int], entrypoint: list[str] | None
     ) -> None:
         """Prepare the sandbox and start its entrypoint. That is None for a grader, which must not read ~/.bashrc."""
-        self._env = env
+        self._programs = Programs(env, rlimits, self._cgroup_files, self._output_writer)
         self._image_user = user
-        self._rlimits = rlimits
         self._reads_bashrc = entrypoint is not None
         for folder in ("/logs/agent", "/logs/artifacts", "/logs/verifier"):
             with suppress(OSError):
@@ -103,18 +101,17 @@ class Supervisor:
             filesystem.make_folder(workdir)
             os.chdir(workdir)
         self._select_user(user)
-        self._find_program("bash")
         if entrypoint:
             self._start_entrypoint(entrypoint)
+        if entrypoint is not None:
+            self._prove_shell()
 
     def become(self, user: str) -> None:
         """Replace the shell with a fresh one for `user`, or for the image's user."""
-        if self._shell:
-            os.kill(self._shell, signal.SIGKILL)
-            self._await_killed_shell()
+        self._select_user(user or self._image_user)
+        self._kill_shell()
         with suppress(OSError):
             os.unlink(self.state_file)
-        self._select_user(user or self._image_user)
 
     def run(self, command: bytes, timeout: float | None, limit: int) -> tuple[bytes, int, bool]:
         """Run a command in the shell. Return its output, its exit status, and whether it was killed for its time."""
@@ -142,20 +139,16 @@ class Supervisor:
 
     def get(self, path: str, size: int) -> bytes | None:
         """Return up to `size` bytes of a regular file, or None if there is no such file."""
-        return files.read_regular_file(path, size)
+        # Our own /proc/self has the host's paths.
+        return files.read_regular_file(path, size, hidden_device=os.fstat(self.proc_dir).st_dev)
 
     def start_stream(self, arguments: list[str]) -> socket.socket:
         """Start bash with `arguments` beside the shell, and return a socket that is its stdin and its stdout."""
         ours, theirs = socket.socketpair()
         with theirs:
-            pid = self._spawn(["bash", *arguments], {0: theirs.fileno(), 1: theirs.fileno()})
+            pid = self._programs.start(["bash", *arguments], {0: theirs.fileno(), 1: theirs.fileno()})
         self._earlier_pids.add(str(pid))
         return ours
-
-    def take_user_ids(self) -> None:
-        """In a child, become the user of the sandbox's programs."""
-        if self._user:
-            self._user.take_ids()
 
     def forget_shell(self) -> None:
         """Note that the shell has ended."""
@@ -164,35 +157,60 @@ class Supervisor:
             os.close(self._shell_input)
             self._shell = 0
 
+    def _prove_shell(self) -> None:
+        """Start the first shell, and raise ValueError unless it answers. Later, such a failure is the agent's doing."""
+        self._give_to_shell(self._start_shell() + REPORT_READY, START_SECONDS)
+        if not self._shell or self._command_status != 0:
+            self._read_output()
+            raise ValueError(bytes(self._output).decode(errors="replace").strip() or "bash did not start")
+
     def _run_in_shell(self, command: bytes, timeout: float | None) -> bool:
         """Run `command`, and return whether it ended by itself. If not, every process that it started is killed."""
         self._reap_children()
+        if (self._is_first_command or not self._shell) and self._needs_bashrc():
+            self._kill_shell()
+            self._read_bashrc()
+        self._is_first_command = False
         prelude = b"" if self._shell else self._start_shell()
         self._earlier_pids = list_pids(self.proc_dir)
-        with suppress(BlockingIOError):  # a shell that was killed as its command ended has left a status
-            os.read(self._status_reader, 4096)
-        self._command_status = None
-        self._unsent = memoryview(prelude + RUN_COMMAND % command.replace(b"'", b"'\\''"))
-        self._poller.register(self._shell_input, select.POLLOUT)
-        self._wait_until(lambda: self._command_status is not None or self._should_stop, timeout)
+        self._give_to_shell(prelude + RUN_COMMAND % command.replace(b"'", b"'\\''"), timeout)
         if self._command_status is not None:
             return True
         kill_new_processes(self.proc_dir, self._earlier_pids, self._shell)
-        self._await_killed_shell()
+        self._kill_shell()
         return False
+
+    def _give_to_shell(self, script: bytes, timeout: float | None) -> None:
+        """Send the shell `script`, and wait until it reports a status or ends, or until a timeout or `stop`."""
+        self._read_status()  # a shell that was killed as its command ended has left one
+        self._command_status = None
+        self._unsent = memoryview(script)
+        self._poller.register(self._shell_input, select.POLLOUT)
+        self._wait_until(lambda: self._command_status is not None or self._should_stop, timeout)
 
     def _start_shell(self) -> bytes:
         """Start a shell, and return the commands that it must be given first."""
-        has_state = os.path.isfile(self.state_file) and os.path.getsize(self.state_file) > 0
-        is_agents = self._reads_bashrc and self.state_file == AGENT_STATE_FILE
-        if is_agents and not has_state and has_bashrc(self._user_env["HOME"]):
-            self._read_bashrc()
         reader, self._shell_input = os.pipe()
         os.set_blocking(self._shell_input, False)
         descriptors = {0: reader, 7: self._output_writer, 8: self._status_writer}
-        self._shell = self._spawn(["bash", "--noprofile", "--norc", "-s"], descriptors)
+        self._shell = self._programs.start(["bash", "--noprofile", "--norc", "-s"], descriptors)
         os.close(reader)
         return PRELUDE.replace("STATE", self.state_file).encode()
+
+    def _kill_shell(self) -> None:
+        if self._shell:
+            os.kill(self._shell, signal.SIGKILL)
+            self._wait_until(lambda: not self._shell, EXIT_SECONDS)  # a tracer could keep it from us for ever
+            self.forget_shell()
+
+    def _needs_bashrc(self) -> bool:
+        """Return whether the next shell is the agent's, has no saved state, and has something to read in its place."""
+        if not (self._reads_bashrc and self.state_file == AGENT_STATE_FILE):
+            return False
+        with suppress(OSError):
+            if os.path.getsize(self.state_file):
+                return False
+        return has_bashrc(self._programs.env["HOME"])
 
     def _read_bashrc(self) -> None:
         """Save what ~/.bashrc exports and defines as the shell's state.
@@ -200,12 +218,12 @@ class Supervisor:
         Most such files stop early unless bash is interactive. A login shell would not do, as /etc/profile replaces the
         image's PATH.
         """
-        pid = self._spawn(["bash", "+m", "-ic", SAVE_BASHRC.replace("STATE", self.state_file)], {})
-        self._wait_for_child(pid, BASHRC_SECONDS)
+        pid = self._programs.start(["bash", "+m", "-ic", SAVE_BASHRC.replace("STATE", self.state_file)], {})
+        self._wait_for_child(pid, START_SECONDS)
 
     def _start_entrypoint(self, entrypoint: list[str]) -> None:
         """As under Harbor, give the entrypoint an endless sleep to run, and some seconds to reach it."""
-        pid = self._spawn([*entrypoint, "sh", "-c", f": >{ENTRYPOINT_MARK}; exec sleep infinity"], {})
+        pid = self._programs.start([*entrypoint, "sh", "-c", f": >{ENTRYPOINT_MARK}; exec sleep infinity"], {})
         self._statuses[pid] = None
         deadline = time.monotonic() + ENTRYPOINT_SECONDS
         while self._statuses[pid] is None and not os.path.exists(ENTRYPOINT_MARK) and time.monotonic() < deadline:
@@ -214,55 +232,24 @@ class Supervisor:
             raise ValueError(f"the image's ENTRYPOINT exited with status {status}")
 
     def _select_user(self, name: str) -> None:
-        """Choose the user of the programs to come, and check that they can run as it."""
-        self._user = None
-        self._user_env = self._env
-        if name in ("", "0", "root", "0:0", "root:root"):
+        """Choose the user of the programs to come, once a child has shown that they can run as it."""
+        if name in ROOT_USERS:
+            self._programs.user = None
             return
-        try:
+        with suppress(ValueError):
             user = User(name)
-        except ValueError:
-            raise ValueError(f"cannot become the user {name}") from None
-        if self._wait_for_child(linux.fork(user.take_ids), BASHRC_SECONDS) != 0:
-            raise ValueError(f"cannot become the user {name}")
-        self._user = user
-        if self._env["HOME"] == "/root":
-            self._user_env = self._env | {"HOME": user.home}
-
-    def _find_program(self, name: str) -> str:
-        if "/" in name:
-            return name
-        for folder in self._env["PATH"].split(":"):
-            if os.path.isfile(f"{folder}/{name}"):
-                return f"{folder}/{name}"
-        raise ValueError(f"{name} not found in $PATH")
-
-    def _spawn(self, argv: list[str], descriptors: dict[int, int]) -> int:
-        """Start a program within the sandbox's limits, in a session of its own, with `descriptors` by number."""
-
-        def execute() -> None:
-            try:
-                for cgroup_file in self._cgroup_files:
-                    os.write(cgroup_file, b"0")
-                os.setsid()
-                self.take_user_ids()
-                for kind, value in self._rlimits.items():
-                    resource.setrlimit(kind, (value, value))
-                linux.execute(self._find_program(argv[0]), argv, self._user_env, descriptors)
-            except (OSError, ValueError) as error:
-                os.write(self._output_writer, f"could not start {argv[0]}: {wire.describe_error(error)}\n".encode())
-                os._exit(NOT_FOUND)
-
-        return linux.fork(execute)
+            if self._wait_for_child(linux.fork(user.take_ids), START_SECONDS) == 0:
+                self._programs.user = user
+                return
+        raise ValueError(f"cannot become the user {name}")
 
     def _wait_until(self, is_done: Callable[[], bool], seconds: float | None) -> None:
         """Handle events until `is_done`, or for `seconds`."""
         deadline = float("inf") if seconds is None else time.monotonic() + seconds
         while not is_done() and (seconds_left := deadline - time.monotonic()) > 0:
             has_request = bool(self._endpoint.requests)
-            for descriptor, _ in self._poller.poll(
-                0 if has_request else 1000 * min(seconds_left, LONGEST_POLL_SECONDS)
-            ):
+            poll_seconds = 0 if has_request else min(seconds_left, LONGEST_POLL_SECONDS)
+            for descriptor, _ in self._poller.poll(1000 * poll_seconds):
                 if descriptor == self._endpoint.socket.fileno():
                     has_request = True
                 else:
@@ -279,29 +266,29 @@ class Supervisor:
             os.kill(pid, signal.SIGKILL)
         return status
 
-    def _await_killed_shell(self) -> None:
-        self._wait_until(lambda: not self._shell, EXIT_SECONDS)  # a tracer could keep it from us for ever
-        self.forget_shell()
-
     def _handle_event(self, descriptor: int) -> None:
         if descriptor == self._output_reader:
             self._read_output()
             if not self._is_running:
                 time.sleep(0.005)  # a flood in the background must not keep a core busy outside the sandbox's limits
         elif descriptor == self._status_reader:
-            digits = os.read(descriptor, 4096).strip()
-            self._command_status = int(digits) if digits.isdigit() and len(digits) <= 3 else 255
+            self._read_status()
         elif descriptor == self._signal_reader:
             os.read(descriptor, 4096)
             self._reap_children()
         elif self._unsent:
             self._send_to_shell()
 
+    def _read_status(self) -> None:
+        with suppress(BlockingIOError):  # a sandbox can open that pipe for reading too
+            digits = os.read(self._status_reader, 4096).strip()
+            self._command_status = int(digits) if digits.isdigit() and len(digits) <= 3 else 255
+
     def _read_output(self) -> None:
         """Take in all that is in the output pipe just now."""
         size = int.from_bytes(fcntl.ioctl(self._output_reader, FIONREAD, bytes(4)), sys.byteorder)
         if size:
-            with suppress(BlockingIOError):  # a sandbox can open that pipe for reading too
+            with suppress(BlockingIOError):
                 self._output.add(os.read(self._output_reader, size))
 
     def _send_to_shell(self) -> None:

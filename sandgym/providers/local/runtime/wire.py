@@ -71,7 +71,9 @@ class Endpoint:
             (request_id, verb, arguments), descriptors = self.requests.pop(0)
             try:
                 value = getattr(server, verb)(*arguments, *descriptors)
-            except (OSError, ValueError) as error:
+            except EOFError:
+                raise
+            except Exception as error:  # our own end would pass for a kill from outside
                 self.reply(request_id, error=error)
             else:
                 self.reply(request_id, value)
