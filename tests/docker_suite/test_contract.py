@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,15 @@ def test_local_images_work_for_an_ordinary_user(tmp_path):
     tests = [f"{here}::TestLocalImage", f"{here.with_name('test_images.py')}::test_an_image_runs_as_it_says[local]"]
     printed = pytest_as_nobody(tmp_path, ["-m", "docker", *tests], setup, env)
     assert "several_users" not in printed and "outside" not in printed  # these were not skipped
+
+
+async def test_a_public_network_unmounts_nothing_of_the_hosts(provider, tmp_path):
+    """As under systemd, and in Docker's data folder, the outer mount is shared."""
+    (outer := tmp_path / "outer").mkdir()
+    script = "mount -t tmpfs none $0 && mount --make-shared $0 && mkdir $0/inner && mount -t tmpfs none $0/inner"
+    subprocess.run(["sh", "-c", script, outer], check=True)
+    try:
+        async with provider.open(SandboxSpec(network="public")):
+            assert (outer / "inner").is_mount()
+    finally:
+        subprocess.run(["umount", "--recursive", outer], check=True)

@@ -169,4 +169,4 @@ async def test_a_bash_that_fakes_a_kill_for_the_local_grader_does_not_dodge_a_ze
     plant = "printf '#!/bin/sh\\nexit 137' >/tmp/b; chmod +x /tmp/b; mv /tmp/b $(type -P bash)"
     episode = await play(make_task(sandbox=SandboxSpec(image="debian:12")), [plant], provider=provider)
     await provider.close()
-    assert episode.reward == 0 and "dies at every start" in episode.reason
+    assert episode.reward == 0 and episode.broke_grading

@@ -45,8 +45,9 @@ def test_the_contract_holds(container):
 
 def test_the_cheats_score_0(container):
     _, run_python = container
-    report = run_python("-m", "sandgym", "tasks", "check", "coding", "--json")
-    assert {json.loads(line)["verdict"] for line in report.splitlines()} == {"ok"}
+    tasks = [CHECKOUT / "tasks" / name for name in ("hello", "coding/fix-pagination", "coding/grow-todo-list")]
+    report = run_python("-m", "sandgym", "tasks", "check", *tasks, "--json")
+    assert [json.loads(line)["status"] for line in report.splitlines()] == ["ok"] * 3
 
 
 def test_a_short_demo_trains(container):

@@ -25,8 +25,11 @@ async def public_network(host: HostInfo, init_pid: int) -> AsyncIterator[None]:
     # It exits when its stdin closes, so it too dies with us.
     argv = ["slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback", "--enable-seccomp"]
     argv += ["--exit-fd=0", "--ready-fd=8", "--netns-type=path"]
-    # Its own sandbox starts only with this capability.
-    argv.append("--enable-sandbox" if "SYS_ADMIN" in host.capabilities else f"--userns-path=/proc/{init_pid}/ns/user")
+    if "SYS_ADMIN" in host.capabilities:
+        # Its own sandbox needs that. As it starts it unmounts all that it sees, which would reach shared mounts' peers.
+        argv = ["unshare", "--mount", "--propagation=private", *argv, "--enable-sandbox"]
+    else:
+        argv.append(f"--userns-path=/proc/{init_pid}/ns/user")
     shell = ["/bin/sh", "-c", 'exec "$0" "$@" 8>&1 >/dev/null']
     env = {"PATH": os.environ.get("PATH", os.defpath)}
     async with spawn([*shell, *argv, f"/proc/{init_pid}/ns/net", "tap0"], env=env) as process:
