@@ -21,9 +21,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sandgym.errors import ProviderError, SandboxError
+from sandgym.errors import SandboxError
 from sandgym.providers.base import Stream
-from sandgym.providers.docker.container import Socket, run_container
+from sandgym.providers.docker.api import DockerEngine
+from sandgym.providers.docker.container import run_container
 from sandgym.providers.docker.streams import open_container_stream
 from sandgym.providers.shell.client import AGENT_ROLE, Connection, StreamShell
 from sandgym.utils import processes
@@ -32,45 +33,6 @@ SOCKET = ".sandgym/relay.sock"
 PARTS_DIR = ".sandgym/parts"
 SLICE_BYTES = 4 * 2**20  # Boat cuts a command's output at 8 MiB, and a file at 5
 KEEP_RESULT_SECONDS = 900
-
-
-class SocketDockerEngine:
-    """A DockerEngine that needs no SDK. It speaks HTTP/1.0, so that a reply ends with its connection."""
-
-    async def open_socket(self) -> Socket:
-        return await asyncio.open_unix_connection(
-            os.environ.get("DOCKER_HOST", "/var/run/docker.sock").removeprefix("unix://")
-        )
-
-    async def create(self, name: str, settings: dict[str, Any]) -> None:
-        await self._request("POST", f"create?name={name}", json.dumps(settings))
-
-    async def start(self, name: str) -> None:
-        await self._request("POST", f"{name}/start")
-
-    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
-        settings = {"Cmd": argv, "User": user, "AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
-        return str(json.loads(await self._request("POST", f"{name}/exec", json.dumps(settings)))["Id"])
-
-    async def state(self, name: str) -> dict[str, Any]:
-        return dict(json.loads(await self._request("GET", f"{name}/json"))["State"])
-
-    async def remove(self, name: str) -> None:
-        await self._request("DELETE", f"{name}?force=1&v=1")
-
-    async def _request(self, method: str, path: str, body: str = "") -> bytes:
-        head = f"{method} /containers/{path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        try:
-            reader, writer = await self.open_socket()
-            with closing(writer):
-                writer.write(f"{head}\r\n\r\n{body}".encode())
-                async with asyncio.timeout(120):
-                    status, _, reply = (await reader.read()).partition(b"\r\n\r\n")
-        except OSError as error:
-            raise ProviderError(f"Docker did not answer: {error}") from error
-        if status[9:10] != b"2":  # the first digit in "HTTP/1.0 200 OK"
-            raise ProviderError(f"Docker: {reply.decode(errors='replace').strip()}")
-        return reply
 
 
 class Relay:
@@ -149,7 +111,7 @@ class Relay:
     async def open(self, container: str, settings: dict[str, Any]) -> None:
         """Start a container, and keep the connection to its supervisor."""
         stack = AsyncExitStack()
-        connection = await stack.enter_async_context(run_container(SocketDockerEngine(), container, settings))
+        connection = await stack.enter_async_context(run_container(DockerEngine(), container, settings))
         self._containers[container] = connection, stack
 
     async def close(self, container: str) -> None:
@@ -181,7 +143,7 @@ class Relay:
         """Open a stream into a container, and keep it under `name`."""
         stack = AsyncExitStack()
         shell = self._shell(container, workdir, AGENT_ROLE)
-        opening = open_container_stream(SocketDockerEngine(), container, shell, user, target)
+        opening = open_container_stream(DockerEngine(), container, shell, user, target)
         self._streams[name] = await stack.enter_async_context(opening), stack
 
     async def read_stream(self, name: str) -> str:

@@ -6,39 +6,16 @@ Boat's relay imports this module inside a VM, so it may use only the standard li
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from sandgym.errors import ProviderError, SandboxError
+from sandgym.providers.docker.api import DockerEngine
 from sandgym.providers.shell.client import Connection, Streams, connect, describe_start_failure
 from sandgym.utils.aio import run_shielded
 
 # Its stdin closed, it was killed, or its engine restarted. The agent can cause none of these.
 EXTERNAL_EXIT_CODES = (0, 137, 143, 255)
 EXIT_SECONDS = 1
-
-Socket = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-
-
-class DockerEngine(Protocol):
-    """The part of Docker's API that a sandbox needs. Every failure is a ProviderError."""
-
-    async def open_socket(self) -> Socket:
-        """Open a raw connection to the engine."""
-
-    async def create(self, name: str, settings: dict[str, Any]) -> None:
-        """Create a container. `settings` is the body of Docker's create request."""
-
-    async def start(self, name: str) -> None:
-        """Start a container."""
-
-    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
-        """Prepare a program to run in a container with its stdio attached, and return the id that starts it."""
-
-    async def state(self, name: str) -> dict[str, Any]:
-        """Return the `State` section of the container's inspection."""
-
-    async def remove(self, name: str) -> None:
-        """Kill and remove a container, with no grace period. It is not an error if it is already gone."""
 
 
 @asynccontextmanager

@@ -11,19 +11,19 @@ from urllib.parse import urlsplit
 
 import docker
 from docker.context import ContextAPI
-from docker.errors import APIError, DockerException, NotFound
+from docker.errors import APIError, DockerException
 from docker.utils import kwargs_from_env, parse_host
 
 from sandgym.errors import ConfigError, ProviderError
-from sandgym.providers.docker.container import Socket
+from sandgym.providers.docker.api import DockerEngine, Socket
 from sandgym.providers.docker.ssh import SshForward
 
 T = TypeVar("T")
 THREADS = 16
 
 
-class SdkDockerEngine:
-    """A DockerEngine on Docker's SDK. The constructor blocks while it connects, so call it on a thread."""
+class SdkDockerEngine(DockerEngine):
+    """The engine that Docker's SDK finds, with that SDK for other calls. The constructor blocks while it connects."""
 
     def __init__(self) -> None:
         self._forward: SshForward | None = None
@@ -47,6 +47,7 @@ class SdkDockerEngine:
                 advice = "there, start it, join the docker group, and leave sshd's AllowStreamLocalForwarding on"
             raise ConfigError(f"no Docker engine answers at {where} ({type(error).__name__}): {advice}") from None
         self.info: dict[str, Any] = info
+        self._socket_url = urlsplit(str(parse_host(self._url, tls=bool(self._tls))))
         self._unremoved: set[str] = set()
         self._threads = ThreadPoolExecutor(THREADS, "sandgym-docker")
 
@@ -67,30 +68,16 @@ class SdkDockerEngine:
 
     async def open_socket(self) -> Socket:
         # The SDK's own attach gives a blocking socket, which would need a thread for each sandbox.
-        url = urlsplit(str(parse_host(self._url, tls=bool(self._tls))))
+        if self._forward:
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._forward.ensure_connected)
+        url = self._socket_url
         if url.scheme == "http+unix":
             return await asyncio.open_unix_connection(url.path)
         return await asyncio.open_connection(url.hostname, url.port, ssl=self._tls_context() if self._tls else None)
 
-    async def create(self, name: str, settings: dict[str, Any]) -> None:
-        await self.call(self.api.create_container_from_config, settings, name)
-
-    async def start(self, name: str) -> None:
-        await self.call(self.api.start, name)
-
-    async def create_exec(self, name: str, argv: list[str], user: str) -> str:
-        return str((await self.call(self.api.exec_create, name, argv, stdin=True, user=user))["Id"])
-
-    async def state(self, name: str) -> dict[str, Any]:
-        return dict((await self.call(self.api.inspect_container, name))["State"])
-
     async def remove(self, name: str) -> None:
-        def remove() -> None:
-            with suppress(NotFound):
-                self.api.remove_container(name, v=True, force=True)
-
         self._unremoved.add(name)
-        await self.call(remove)
+        await super().remove(name)
         self._unremoved.discard(name)
 
     async def remove_leftovers(self) -> None:

@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from sandgym.errors import ProviderError
 from sandgym.providers.base import Stream
-from sandgym.providers.docker.container import DockerEngine, open_stdio
+from sandgym.providers.docker.api import DockerEngine
+from sandgym.providers.docker.container import open_stdio
 from sandgym.providers.shell.client import AGENT_ROLE, REPLY_SECONDS, StreamShell
 from sandgym.providers.shell.streams import SocketStream, make_stream_script, start_stream
 

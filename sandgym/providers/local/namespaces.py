@@ -100,6 +100,7 @@ class NamespaceProvider(Provider):
                 switch_network = partial(self._switch_network, init, network_stack)
                 await switch_network(spec.network)
                 shell = await stack.enter_async_context(shells.open_agent_shell())
+                stack.push_async_callback(init.client.close)  # runs first, so that every process ends at once
                 save_files = partial(self._save_files, init, spec)
                 sandbox = ShellSandbox(shell, shells.open_grader_shell, switch_network, save_files, shell.open_stream)
                 if "allowlist" in spec.networks:

@@ -57,10 +57,10 @@ become() {
 # Root can open our descriptors and memory in /proc, and so forge requests, unless we hold a capability that it
 # lacks. Providers that grade in place give us a harmless one for that, CAP_LEASE.
 drop_lease_capability() {
-    local lines line setpriv
+    local lines line
     mapfile -t lines </proc/1/status # at once: for each `read`, the kernel would write it all again
     for line in "${lines[@]}"; do [[ $line != CapEff:* ]] || break; done
-    ((0x${line: -16} >> 28 & 1)) && setpriv=$(type -P setpriv) && as_user=("$setpriv" --inh-caps=-lease --bounding-set=-lease)
+    ((0x${line: -16} >> 28 & 1)) && hash setpriv && as_user=("${BASH_CMDS[setpriv]}" --inh-caps=-lease --bounding-set=-lease)
 }
 
 # Set `as_user` to a command prefix that runs as `user`, and check that it works.
@@ -92,14 +92,15 @@ start_entrypoint() {
 
 # True unless ~/.bashrc is all comments and the system's sets nothing, as in Debian's images. That spares a bash.
 has_bashrc() {
-    local line setting='export|source|eval|declare|PATH|\(\)|function |(^| )\. '
+    local line text=
     [[ -f ~/.bashrc ]] || return
     while read -r line || [[ $line ]]; do [[ ${line%%#*} ]] && return; done <~/.bashrc
     [[ -f /etc/bash.bashrc ]] || return
-    while read -r line || [[ $line ]]; do
-        [[ ${line%%#*} && ${line/function command_not_found_handle} =~ $setting ]] && return
-    done </etc/bash.bashrc
-    return 1
+    while read -r line || [[ $line ]]; do [[ $line == '#'* ]] || text+=" $line"; done </etc/bash.bashrc
+    case ${text/function command_not_found_handle} in
+    *export* | *source* | *eval* | *declare* | *PATH* | *'()'* | *'function '* | *' . '*) ;;
+    *) return 1 ;;
+    esac
 }
 
 # Save what ~/.bashrc exports and defines as the shell's state. Most such files stop early unless bash is interactive.
