@@ -14,7 +14,8 @@ NEW_SESSION = re.compile(r"= test session starts =|^[.FEsxX]+ +\[100%\]", re.MUL
 REFUSED_WRITE = re.compile(r"/reward\.(txt|json)'?: (Permission denied|Operation not permitted|Read-only file)")
 KILLED_STATUSES = range(128 + 1, 128 + 65)  # 128 plus a signal's number
 OWN_SIGNALS = re.compile(r"\b(timeout|wait)\b|\bexit +\"?\$|^[^#]*[^|]\|[^|]")
-WATCH_REWARD = Path(__file__).with_name("watch_reward.sh").read_text()
+# Without its comments and indentation, as bash reads a command one byte at a time.
+WATCH_REWARD = re.sub(r"(?m)^ *(#.*\n)?", "", Path(__file__).with_name("watch_reward.sh").read_text())
 REWARD_CHANGED = "[the reward changed after test.sh ended]"  # which that script prints
 
 

@@ -9,7 +9,7 @@ import select
 import signal
 import socket
 import struct
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from sandgym.providers.local.runtime import linux, seccomp, wire
 from sandgym.providers.local.runtime.proc_emulation import ProcEmulation
@@ -34,7 +34,7 @@ class ChrootInit:
         def main(endpoint: wire.Endpoint) -> None:
             ChrootSupervisor(endpoint, cgroup_files).serve_chroot(self._root, self._uid, self._init_link)
 
-        with self._init_link:
+        with closing(self._init_link):
             return wire.fork_server(main, keep=[self._init_link.fileno(), *cgroup_files])[1]
 
     def serve(self, endpoint: wire.Endpoint) -> None:
@@ -49,7 +49,8 @@ class ChrootInit:
                     endpoint.answer_requests(self)
                 elif descriptor == self._supervisor_link.fileno():
                     poller.unregister(descriptor)
-                    for listener in socket.recv_fds(self._supervisor_link, 1, 1)[1]:
+                    with suppress(EOFError):  # the supervisor has failed, and says why itself
+                        [(_, [listener])] = wire.Endpoint(self._supervisor_link).receive()
                         poller.register(listener, select.POLLIN)
                 elif events & select.POLLIN:
                     proc.answer_open(descriptor)
@@ -75,8 +76,8 @@ class ChrootSupervisor(Supervisor):
         os.chroot(self._root)
         os.chdir("/")
         listener = seccomp.confine_to_chroot(allows_unix_sockets=_scope_abstract_sockets())
-        with self._init_link:
-            socket.send_fds(self._init_link, [b"."], [listener])
+        with closing(self._init_link):
+            wire.Endpoint(self._init_link).send(None, [listener])
         os.close(listener)
         _become_supervisor(self._uid)
         self.boot(workdir, env, "", rlimits, [])

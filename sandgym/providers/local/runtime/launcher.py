@@ -8,7 +8,6 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from sandgym.providers.local.runtime import chroot_init, filesystem, linux, namespace_init, seccomp, wire
 
@@ -68,7 +67,7 @@ class Launcher:
     def start_chroot_init(self, root: str, uid: int, *locks: int) -> socket.socket:
         """Fork the init of a new sandbox in the folder `root`, and return its socket. It holds `locks` for life."""
         try:
-            return wire.fork_server(partial(chroot_init.main, root, uid), keep=locks)[1]
+            return wire.fork_server(lambda endpoint: chroot_init.main(root, uid, endpoint), keep=locks)[1]
         finally:
             for lock in locks:
                 os.close(lock)

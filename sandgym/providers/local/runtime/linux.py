@@ -76,11 +76,6 @@ def copy_descriptor(descriptor: int, lowest: int) -> int:
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
-def reset_signal(number: int) -> None:
-    """Give a signal its default action, without the cost of Python's bookkeeping."""
-    _libc.signal(number, None)
-
-
 def limit_capabilities(keep: Collection[int]) -> None:
     """Give up every capability but those numbered in `keep`, all of which are below 32."""
     mask = sum(1 << number for number in keep)

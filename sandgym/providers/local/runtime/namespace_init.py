@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 from collections.abc import Sequence
+from contextlib import closing
 
 from sandgym.providers.local.runtime import filesystem, linux, wire
 from sandgym.providers.local.runtime.supervisor import Supervisor
@@ -39,7 +40,7 @@ class NamespaceInit:
     def prepare(self, steps: Sequence[filesystem.Step]) -> int:
         """Set up the network and the files, and return the id that this process has on the host."""
         socket.sethostname("sandbox")
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        with closing(socket.socket(socket.AF_INET, socket.SOCK_DGRAM)) as control:
             fcntl.ioctl(control, SIOCSIFFLAGS, LOOPBACK_UP)
         linux.limit_inherited_capabilities(CAPABILITIES)
         filesystem.apply(steps)
@@ -64,7 +65,10 @@ class NamespaceInit:
 
     def listen(self, port: int) -> socket.socket:
         """Return a socket that listens on the sandbox's loopback."""
-        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+        listener = socket.socket()
+        listener.bind(("127.0.0.1", port))
+        listener.listen(socket.SOMAXCONN)
+        return listener
 
     def run(self, argv: list[str], stream: int, file: int) -> str:
         """Run one of the host's tools, with `file` as its standard `stream`, and return what else it printed."""

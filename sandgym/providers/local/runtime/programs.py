@@ -49,7 +49,7 @@ class Programs:
             for number, copy in copies.items():
                 os.dup2(copy, number)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-                linux.reset_signal(number)
+                signal.signal(number, signal.SIG_DFL)
             os.execve(self._bash if argv[0] == "bash" else self._find(argv[0]), argv, self.env)
         except (OSError, ValueError) as error:
             os.write(errors, os.fsencode(f"could not start {argv[0]}: {wire.describe_error(error)}\n"))

@@ -11,7 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from sandgym.providers.local.runtime import files, filesystem, linux, wire
 from sandgym.providers.local.runtime.bashrc import has_bashrc
@@ -145,7 +145,7 @@ class Supervisor:
     def start_stream(self, arguments: list[str]) -> socket.socket:
         """Start bash with `arguments` beside the shell, and return a socket that is its stdin and its stdout."""
         ours, theirs = socket.socketpair()
-        with theirs:
+        with closing(theirs):
             pid = self._programs.start(["bash", *arguments], {0: theirs.fileno(), 1: theirs.fileno()})
         self._earlier_pids.add(str(pid))
         return ours

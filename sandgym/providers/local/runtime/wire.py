@@ -10,6 +10,7 @@ import marshal
 import socket
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from sandgym.providers.local.runtime import linux
 
@@ -82,12 +83,13 @@ class Endpoint:
         """Send a reply. A socket that is sent is closed here."""
         failure = error and (getattr(error, "errno", None) or errno.EINVAL, describe_error(error))
         if isinstance(value, socket.socket):
-            with value:
-                self._send((request_id, None, None), [value.fileno()])
+            with closing(value):
+                self.send((request_id, None, None), [value.fileno()])
         else:
-            self._send((request_id, failure, value))
+            self.send((request_id, failure, value))
 
-    def _send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """Send any message. Raises EOFError if the other end has closed."""
         data, rights = encode(message, descriptors)
         try:
             sent = self.socket.sendmsg([data], rights)
@@ -123,5 +125,5 @@ def fork_server(
         linux.close_other_descriptors([theirs.fileno(), *keep])
         main(Endpoint(theirs))
 
-    with theirs:
+    with closing(theirs):
         return linux.fork(child, namespaces), ours
