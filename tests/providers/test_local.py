@@ -1,6 +1,7 @@
 """What a local sandbox can reach, what limits it, and when it ends."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
@@ -103,14 +104,15 @@ async def test_what_cannot_run_is_refused(provider, spec):
 
 
 async def test_closing_leaves_nothing(provider):
-    sleep, before = unique_sleep(), (list_children(), len(os.listdir("/proc/self/fd")))
+    gc.collect()  # the providers that earlier tests left open
+    sleep, children, descriptors = unique_sleep(), list_children(), len(os.listdir("/proc/self/fd"))
     async with provider.open(SandboxSpec()) as sandbox, sandbox.grading() as grader:
         await sandbox.exec(f"setsid {sleep} & sleep 0.1")
         await grader.exec(f"setsid {sleep} & sleep 0.1")
         assert len(find_pids(sleep)) == 2
     assert not find_pids(sleep) and not find_cgroups(os.getpid())
     await provider.close()
-    assert (list_children(), len(os.listdir("/proc/self/fd"))) == before
+    assert list_children() <= children and len(os.listdir("/proc/self/fd")) == descriptors
 
 
 async def test_cancelling_at_any_moment_of_creation_leaves_nothing(provider):
@@ -131,7 +133,7 @@ async def test_cancelling_at_any_moment_of_creation_leaves_nothing(provider):
         while children_of(launcher):
             await asyncio.sleep(0.01)
     await provider.close()
-    assert list_children() == before and not find_cgroups(os.getpid())
+    assert list_children() <= before and not find_cgroups(os.getpid())
 
 
 async def test_a_launcher_that_was_killed_is_replaced_and_its_sandboxes_go_on(provider):
