@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from fake_boat import KEY, FakeBoat
 from helpers import REWARD, find_pids, unique_sleep, write_task
-from lab import IMAGES, REGISTRY
+from lab import IMAGES, OUTSIDE, REGISTRY
 
 import sandgym
+from sandgym.contract.network import serve_http
 from sandgym.envs.datasets.sources import BUNDLED
 
 pytestmark = pytest.mark.harbor
@@ -120,3 +121,13 @@ async def test_commands_stand_alone_as_harbor_expects(tmp_path):
             await environment.download_dir("/app/out", tmp_path / "out")
     finally:
         await environment.stop(delete=True)
+
+
+def test_harbors_trial_keeps_a_tasks_allowlists_on_local(tmp_path):
+    toml = '[environment]\ndocker_image = "debian:12"\nnetwork_mode = "no-network"\n'
+    toml += f'[agent]\nnetwork_mode = "allowlist"\nallowed_hosts = ["{OUTSIDE}"]\n'
+    with serve_http(OUTSIDE) as port:
+        fetch = f"python3 -c \"import urllib.request as r; r.urlopen('http://{OUTSIDE}:{port}').read()\""
+        test = f"#!/bin/bash\nif [ -f done ] && ! {fetch}; then echo 1; else echo 0; fi >{REWARD}\n"
+        task = write_task(tmp_path / "t", toml, test, f"#!/bin/bash\n{fetch} && touch done\n", unused="")
+        assert harbor_rewards([task], "oracle", LOCAL) == [1]
