@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-docker test-vllm test-verl test-harbor test-data test-viewer test-install fuzz soak lint docs bench
+.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-harbor test-data test-viewer test-install fuzz soak lint docs bench
 
 setup: namespaces .venv/installed
 
@@ -26,7 +26,7 @@ vllm: .venv/installed
 cuda-vllm cuda-verl: cuda-%: namespaces
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --requirement scripts/cuda-$*.txt
-	[ $* != verl ] || .venv-verl/bin/pip install --no-build-isolation flash-attn==2.8.3
+	[ $* != verl ] || PATH="$(CURDIR)/.venv-verl/bin:$$PATH" pip install --no-build-isolation flash-attn==2.8.3
 
 # Fetched ahead, for the suites that run with no network.
 model: .venv/installed
@@ -37,6 +37,16 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+# TRL ships the chat templates of many models.
+test-models: setup
+	test -d $(LAB)/templates/trl || $(BIN)/pip install --quiet --no-compile --constraint scripts/trl-requirements.txt \
+		--no-deps --target $(LAB)/templates trl
+	SANDGYM_TEMPLATES=$(LAB)/templates/trl/chat_templates $(BIN)/pytest -m models tests/model_suite
+
+# It installs and downloads nothing, so that it also runs on a machine that has only torch and transformers.
+test-gpu:
+	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/check_gpu.py
 
 test-docker: setup
 	scripts/docker-lab.sh $(BIN)/pytest -m 'docker and not soak'

@@ -17,7 +17,7 @@ class Planner:
         messages += [plan.message, Message("user", "Now answer with one shell command at a time, or with: done")]
         while env.turns_left:
             reply = await chat.complete(messages)
-            if reply.text.strip() == "done":
+            if reply.content.strip() == "done":
                 return
-            turn = await env.step(reply.text)
+            turn = await env.step(reply.content)
             messages += [reply.message, Message("user", turn.observation or "[no output]")]

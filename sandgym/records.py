@@ -62,6 +62,7 @@ class Row:
     positions: tuple[int, ...]
     logprobs: tuple[float, ...]
     versions: tuple[int, ...]
+    replies: tuple[int, ...] = ()  # the segment that each of those tokens is in
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class Trajectory:
             positions: list[int] = []
             logprobs: list[float] = []
             versions: list[int] = []
+            replies: list[int] = []
             for index in self._path(leaf):
                 segment = self.segments[index]
                 if segment.logprobs and index not in trained:
@@ -98,9 +100,10 @@ class Trajectory:
                     positions += range(len(ids), len(ids) + len(segment.ids))
                     logprobs += segment.logprobs
                     versions += segment.versions or ()
+                    replies += [index] * len(segment.ids)
                 ids += segment.ids
             if positions:
-                rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs), tuple(versions)))
+                rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs), tuple(versions), tuple(replies)))
         return rows
 
     def messages(self, segment: int) -> list[Message]:

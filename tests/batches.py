@@ -5,6 +5,7 @@ import statistics
 import torch
 from tiny import plain_logprobs
 
+from sandgym.policy.precision import set_linear_precision
 from sandgym.records import Episode, Segment, Trajectory
 from sandgym.trainer.config import TrainConfig
 from sandgym.trainer.local_learner import LocalLearner
@@ -14,8 +15,12 @@ TEMPERATURE = 0.7
 
 
 def make_learner(model, dtype=torch.float32, **settings):
+    """The model is changed in place, to compute in `dtype` as if it had been loaded so."""
     config = TrainConfig(**settings)
-    return LocalLearner(PolicyModel(model, dtype, config.learner.lora), config, TEMPERATURE)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    set_linear_precision(model, float32_head=False)
+    return LocalLearner(PolicyModel(model, config.learner.lora), config, TEMPERATURE)
 
 
 def update(learner, groups, lr=1e-3, version=0):

@@ -19,7 +19,7 @@ from sandgym.envs.grading import reward_files
 from sandgym.envs.limits import Limits
 from sandgym.errors import ConfigError, GradingError
 from sandgym.loops.config import Config, load_config
-from sandgym.policy.rendering.tool_calls import parse_hermes_tool_calls
+from sandgym.policy.rendering.tool_calls import HermesParser
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.shell.framing import Channel
 from sandgym.utils.settings import flatten_keys, parse_overrides
@@ -98,7 +98,7 @@ def test_a_demonstrated_command_is_read_back(text):
 
 @given(soup(*JSON_PIECES, "<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":"a"', ',"arguments":', "{}"))
 def test_any_reply_gives_whole_calls_or_a_problem(text):
-    parsed = parse_hermes_tool_calls(f"<tool_call>{text}</tool_call>")
+    parsed = HermesParser().parse(f"<tool_call>{text}</tool_call>")
     assert not (parsed.problem and parsed.calls)
     assert all(isinstance(json.loads(call.arguments.encode()), dict) for call in parsed.calls)
 

@@ -17,19 +17,36 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-TREES = {"llama": {}, "qwen3": {}, "qwen2": {}, "gpt2": {}, "granite": {"logits_scaling": 4.0}}
-ROWS = {
-    "mistral": {"sliding_window": 4},
-    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "bloom": {},
-    "mamba": {},
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
+TREES = {
+    "llama": {},
+    "qwen3": {},
+    "qwen2": {},
+    "gpt2": {},
+    "granite": {"logits_scaling": 4.0},
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": SLIDING,
+    "gemma2": {
+        **SLIDING,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 2.0,
+        "attn_implementation": "eager",
+    },
+    "gpt_oss": {**SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+ROWS = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "qwen3_5_text": LINEAR_ATTENTION, "bloom": {}, "mamba": {}}
 
 
 def tiny_model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **{**SHAPE, **(TREES | ROWS)[kind], **changes})
+    config = AutoConfig.for_model(kind, **{**SHAPE, **(TREES | ROWS).get(kind, {}), **changes})
     return AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -7,7 +7,6 @@ from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import PolicyLimit
 from sandgym.policy.chat import Chat
-from sandgym.policy.rendering.reasoning import THINK_CLOSE, split_reasoning
 from sandgym.records import Message
 
 
@@ -20,8 +19,7 @@ class AnswerAgent:
 
     async def run(self, env: Env, chat: Chat) -> None:
         reply = await chat.complete([Message("user", env.instruction)])
-        _, answer = split_reasoning(reply.text, opened_by_prompt=THINK_CLOSE in reply.text)
-        await env.step(answer.strip())
+        await env.step(reply.content.strip())
         if reply.cut:
             raise PolicyLimit("tokens")
 

@@ -11,7 +11,6 @@ from sandgym.envs.coplayers import ASK, SUBMIT
 from sandgym.envs.env import Env
 from sandgym.errors import PolicyLimit
 from sandgym.policy.chat import Chat, Reply
-from sandgym.policy.rendering.reasoning import THINK_CLOSE, split_reasoning
 from sandgym.records import Message, Turn
 from sandgym.utils.settings import Settings
 
@@ -31,31 +30,13 @@ SHELL_LANGUAGES = ("", "bash", "sh", "shell")
 OPENING_FENCE = re.compile(r"(`{3,})[ \t]*([\w+-]*)\s*$")  # the backticks and the language, at the end of a line
 
 
-def parse_command(reply: str) -> str | None:
-    """Return the first closed, non-empty shell code block after any reasoning, or None."""
-    _, answer = split_reasoning(reply, opened_by_prompt=_closes_reasoning(reply))
+def parse_command(answer: str) -> str | None:
+    """Return the first closed, non-empty shell code block, or None."""
     for language, code in _find_code_blocks(answer):
         command = textwrap.dedent(code).strip()
         if language.lower() in SHELL_LANGUAGES and command:
             return command
     return None
-
-
-def _closes_reasoning(reply: str) -> bool:
-    """Return whether the reply's first </think> is outside a code block. Inside one, it is part of a command.
-
-    The agent sees only the reply's text, so this is how it tells that the prompt opened a reasoning section.
-    """
-    before_tag, tag, _ = reply.partition(THINK_CLOSE)
-    if not tag:
-        return False
-    open_fence = ""
-    for fence in re.findall("`{3,}", before_tag):
-        if not open_fence:
-            open_fence = fence
-        elif len(fence) >= len(open_fence):
-            open_fence = ""
-    return not open_fence
 
 
 def _find_code_blocks(text: str) -> Iterator[tuple[str, str]]:
@@ -133,7 +114,7 @@ class BashAgent(Settings):
 
 async def _act(env: Env, reply: Reply) -> Turn | None:
     """Spend a turn on the reply's command. Returns None if it submits the work, and that is accepted."""
-    command = parse_command(reply.text)
+    command = parse_command(reply.content)
     if command is None:
         return env.note(CUT_OFF if reply.cut else NO_COMMAND)
     if command == SUBMIT:

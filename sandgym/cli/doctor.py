@@ -130,10 +130,11 @@ def _check_boat() -> Iterator[Finding]:
 def _check_compute() -> Iterator[Finding]:
     import torch
 
-    from sandgym.policy.models import pick_device, pick_dtype
+    from sandgym.policy.models import pick_device
+    from sandgym.policy.precision import name_dtype, pick_dtype
 
     device = pick_device("auto")
-    dtype = str(pick_dtype("auto", device)).removeprefix("torch.")
+    dtype = name_dtype(pick_dtype("auto", device))
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         yield Finding("ok", "gpu", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB, computing in {dtype}")

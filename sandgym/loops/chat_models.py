@@ -51,7 +51,7 @@ async def load_coplayer_model(config: Config, stack: AsyncExitStack) -> Callable
         async def reply(messages: Sequence[Message]) -> str:
             # Each reply has a chat of its own, which no trainer sees.
             chat = model.chat(limits, Clock(), derive_seed(seed, "co-player", len(messages)))
-            return (await chat.complete(_truncate_history(messages))).text
+            return (await chat.complete(_truncate_history(messages))).content
 
         return reply
 

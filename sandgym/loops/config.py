@@ -15,7 +15,7 @@ from sandgym.envs.task import Split
 from sandgym.errors import ConfigError
 from sandgym.loops.verl_config import EmbeddedTrainer, TrainerChoice
 from sandgym.plugins import Choice
-from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig
+from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig, find_installed_vllm
 from sandgym.providers.images.config import ImageConfig
 from sandgym.rewards.config import RewardConfig
 from sandgym.runs.checkpoints import CheckpointPart
@@ -123,16 +123,19 @@ class Config(TrainConfig):
     """A Hugging Face name or folder, with a chat template."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. `auto` is bfloat16 where the hardware has it, which
-    [rounds away small updates](training.md#precision). Trained weights stay in float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """What the model [computes in](models.md#precision). `auto` is float32 on a CPU, and on a GPU the precision that
+    the model is stored in. The optimizer's weights are always float32."""
+    float32_head: bool = False
+    """Keep the output layer's logits in float32, in both the sampler and the learner."""
     template_options: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template, as in `{enable_thinking: false}`."""
+    """Passed to the chat template, as in `{enable_thinking: false}`. A checkpoint keeps them as its defaults."""
     renderer: str = "auto"
     """For [tools](agents.md#the-tools-agent): one of the `renderers` library's, or `generic`. `auto` goes by the
-    model's name."""
+    model's chat template."""
     engine: EngineConfig = EmbeddedConfig()
-    """The inference [engine](engines.md): its name, or a table of `name` and the keys below."""
+    """The inference [engine](engines.md): its name, or a table of `name` and the keys below. Unset, it is
+    `vllm` on a GPU if that is installed."""
     sampling: Sampling = Sampling()
 
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(one_or_more)] = ()
@@ -164,8 +167,8 @@ class Config(TrainConfig):
     max_staleness: NonNegativeInt = 0
     """How many policy versions behind the learner a trained token may be. 0 is synchronous training."""
     max_logprob_gap: PositiveFloat | None = None
-    """The run stops if the sampler's and the learner's log-probs differ by more. Unset, 0.002 in float32, and 0.2
-    in bfloat16."""
+    """The run stops if the sampler's and the learner's log-probs differ by more. Unset, 0.002 in float32, 0.05 in
+    float16, and 0.2 in bfloat16."""
     sft_steps: NonNegativeInt = 0
     """So many of the first `steps` are SFT, as a warm start."""
     sft_lr: PositiveFloat | None = None
@@ -214,8 +217,10 @@ class Config(TrainConfig):
     def _check_engine_keys(self) -> Self:
         if isinstance(self.engine, VllmConfig) and self.engine.sync == "lora" and not self.learner.lora:
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
+        if isinstance(self.engine, VllmConfig) and self.engine.sleep and self.max_staleness:
+            raise ValueError("engine.sleep: with max_staleness above 0, the servers sample while the learner works")
         # Not dtype, which presets set for training.
-        for key in ("template_options", "renderer", "limits.context", "device"):
+        for key in ("template_options", "renderer", "limits.context", "device", "float32_head"):
             if self.engine.name == "openai" and self.changed(key):
                 raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
         return self
@@ -317,7 +322,19 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     name = "config" if source is None or isinstance(source, Mapping) else str(source)
     settings = with_overrides(_read_with_bases(source or {}, ()), overrides)
     strip_secrets([settings.get(key) for key in PLUGIN_KEYS])  # which registers them, before any error can quote one
-    return Config.parse(settings, name)
+    config = Config.parse(settings, name)
+    if "engine" not in settings and _prefers_vllm(config):
+        return config.model_copy(update={"engine": VllmConfig()})
+    return config
+
+
+def _prefers_vllm(config: Config) -> bool:
+    """Return whether the model will run on a GPU, in sandgym's own loop, with vLLM installed."""
+    if not config.model or config.device == "cpu" or config.trainer.name == "verl" or not find_installed_vllm():
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _read_with_bases(source: str | Path | Mapping[str, Any], extended_by: tuple[Path, ...]) -> Mapping[str, Any]:

@@ -18,6 +18,7 @@ be encoded as a segment with no parent, which starts a new row.
 
 import copy
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,12 +28,15 @@ from sandgym.envs.clock import Clock
 from sandgym.envs.limits import Limits
 from sandgym.errors import ChatTemplateError, ConfigError, EngineError, PolicyLimit
 from sandgym.policy.engine import Completion, Engine, Request
-from sandgym.policy.history import NO_PREFIX, EarlierAttempts, MessageHistory, Prefix
+from sandgym.policy.history import NO_PREFIX, EarlierAttempts, LastTurn, MessageHistory, Prefix
+from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Message, Segment, ToolCall, ToolSpec, Trajectory
 from sandgym.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from sandgym.policy.rendering.template import Encoded, Template
+
+PROMPT_END_TOKENS = 24  # enough for a marker that opens reasoning, even byte by byte
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,11 @@ class Reply:
     """The model's reply to one call of `Chat.complete`."""
 
     text: str
-    """Everything that was sampled."""
+    """Everything that was sampled, with any reasoning. Act on `content`."""
     cut: bool
     """Whether a token budget ended the reply before the model did."""
     content: str
-    """With tools, the text without `reasoning` and `tool_calls`. Otherwise the same as `text`."""
+    """The answer: the text without `reasoning` and `tool_calls`."""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     problem: str = ""
@@ -143,7 +147,8 @@ class Chat:
             messages=messages[prefix.message_count :],
             tools=tuple(tools) if prefix.segment is None else (),
         )
-        is_plain_text = reply.message == Message("assistant", reply.text)
+        verbatim = Message("assistant", reply.text)
+        is_plain_text = reply.message == verbatim or not (tools or reply.tool_calls)
         reply_segment = Segment(
             parent=suffix_index,
             ids=completion.ids if completion else (),
@@ -153,7 +158,7 @@ class Chat:
             messages=() if is_plain_text else (reply.message,),
         )
         self._segments += [suffix_segment, reply_segment]
-        self._history.add(messages, tools, reply.message, segment=suffix_index + 1)
+        self._history.add(messages, tools, reply.message, segment=suffix_index + 1, alias=verbatim)
 
 
 class ChatModel(Protocol):
@@ -204,7 +209,7 @@ class _TokenChat(Chat):
             request = Request(
                 prompt=prompt,
                 max_tokens=max_tokens,
-                stop=policy.template.stop,
+                stop=policy.template.stop_with_tools if tools else policy.template.stop,
                 temperature=policy.temperature,
                 seed=derive_seed(self._seed, self._request_count),
                 episode=self._seed,
@@ -230,13 +235,14 @@ class _TokenChat(Chat):
             if uses_tools:
                 prefix_ids = self._ids_through(prefix.segment)
                 last_prompt = prefix_ids[: len(prefix_ids) - len(last_reply)]
-                suffix = template.tool_call_parser.bridge(last_prompt, last_reply, new_messages, tools)
+                turn = LastTurn(last_prompt, last_reply, messages[prefix.message_count - 1].tool_calls)
+                suffix = template.tool_format.bridge(turn, new_messages, tools)
             else:
                 suffix = template.bridge(last_reply, new_messages)
             if suffix is not None:
                 return prefix, suffix
         if uses_tools:
-            return NO_PREFIX, template.tool_call_parser.encode_conversation(messages, tools)
+            return NO_PREFIX, template.tool_format.encode_conversation(messages, tools)
         return NO_PREFIX, template.encode_conversation(messages)
 
     def _ids_through(self, segment: int | None) -> tuple[int, ...]:
@@ -244,26 +250,37 @@ class _TokenChat(Chat):
         return self._latest_ids if segment == self.latest_reply() else tuple(self.trajectory.ids(segment))
 
     def _parse_reply(self, request: Request, completion: Completion, tools: Sequence[ToolSpec]) -> Reply:
-        """Decode a completion and, if there are tools, extract its reasoning and tool calls."""
+        """Decode a completion, set its reasoning apart, and if there are tools, read the calls in its answer."""
         template = self._policy.template
         text_ids = completion.ids
         if text_ids and text_ids[-1] in request.stop:
             text_ids = text_ids[:-1]
         text = template.decode(text_ids)
+        reasoning, answer = split_reasoning(text, template.decode(request.prompt[-PROMPT_END_TOKENS:]))
         reply = Reply(
             text=text,
             cut=completion.finish == "length",
-            content=text,
+            content=answer,
+            reasoning=reasoning,
             prompt_tokens=len(request.prompt),
             tokens=len(completion.ids),
         )
         if not tools:
             return reply
-        parsed = template.tool_call_parser.parse(request.prompt, text_ids, tools)
+        parsed = template.tool_format.parser.parse(answer, _find_answer_ids(template, text_ids, answer), tools)
         calls = tuple(replace(call, id=f"call_{request.turn}_{index}") for index, call in enumerate(parsed.calls))
-        return replace(
-            reply, content=parsed.content, reasoning=parsed.reasoning, tool_calls=calls, problem=parsed.problem
-        )
+        return replace(reply, content=parsed.content, tool_calls=calls, problem=parsed.problem)
+
+
+def _find_answer_ids(template: "Template", ids: tuple[int, ...], answer: str) -> tuple[int, ...]:
+    """Return the tokens of a reply's answer: as sampled if it ends the reply, so that text stays text."""
+    answer = answer.strip()
+
+    def decode_from(index: int) -> str:
+        return template.decode(ids[index:]).strip()
+
+    start = bisect_left(range(len(ids)), True, key=lambda index: len(decode_from(index)) <= len(answer))
+    return ids[start:] if decode_from(start) == answer else template.encode(answer)
 
 
 def _check_completion(completion: Completion) -> None:

@@ -1,5 +1,8 @@
 """Sampling and engine settings. They are kept apart from the engines, so that reading a config does not load torch."""
 
+import shutil
+import sys
+from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -76,7 +79,9 @@ class VllmConfig(ServerConfig):
     """The environment variable that holds the servers' API key, if they need one."""
     sync: Literal["folder", "lora", "nccl"] | None = None
     """How new weights reach the servers: `folder` as files, `lora` as an adapter's files, or `nccl` from GPU to GPU.
-    Unset, it is `lora` when training LoRA, and `folder` otherwise."""
+    Unset, it is `folder`, or `lora` when training LoRA on your own servers or on a quantised model."""
+    stall_seconds: PositiveFloat = 300
+    """A server counts as hung when it has requests, and computes no token for so long."""
     weights_dir: str | None = None
     """Where weights are written for the servers, which must see the folder at the same path. Unset, it is the
     system's temporary folder."""
@@ -92,14 +97,19 @@ class VllmConfig(ServerConfig):
     tensor_parallel: PositiveInt = 1
     """How many of `gpus` each server that sandgym starts is split across."""
     gpu_memory: float | None = Field(default=None, gt=0, le=1)
-    """The fraction of a GPU's memory that each server that sandgym starts may take. Unset, it is 0.9, or 0.3 on a GPU
-    that is shared with the learner."""
+    """The fraction of a GPU's memory that each server that sandgym starts may take. Unset, it is 0.9, or what the
+    learner leaves of a GPU that they share."""
+    sleep: bool | None = None
+    """Whether the servers that sandgym starts give up their GPU memory while the learner works. Unset, they do if they
+    share its GPU and `max_staleness` is 0."""
+    max_restarts: NonNegativeInt = 3
+    """How often in a row a server that fails is started again, with no reply in between."""
     args: tuple[str | int | float, ...] = ()
     """Extra command-line arguments for the servers that sandgym starts."""
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        for key in ("command", "replicas", "gpus", "tensor_parallel", "gpu_memory", "args"):
+        for key in ("command", "replicas", "gpus", "tensor_parallel", "gpu_memory", "sleep", "max_restarts", "args"):
             if self.urls and self.changed(key):
                 raise ValueError(f"{key} is for servers that sandgym starts, and urls names your own")
         if len(set(self.gpus)) < len(self.gpus) or len(set(self.urls)) < len(self.urls):
@@ -109,6 +119,11 @@ class VllmConfig(ServerConfig):
         if (self.gpus or self.tensor_parallel > 1) and len(self.gpus) != gpus_needed:
             raise ValueError(f"gpus must list {gpus_needed}, which is replicas times tensor_parallel")
         return self
+
+
+def find_installed_vllm() -> str | None:
+    """Return the path of the `vllm` beside this Python or on PATH, or None."""
+    return shutil.which(Path(sys.executable).with_name("vllm")) or shutil.which("vllm")
 
 
 class OpenAIConfig(ServerConfig):

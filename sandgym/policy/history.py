@@ -4,7 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from sandgym.records import Message, ToolSpec
+from sandgym.records import Message, ToolCall, ToolSpec
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,15 @@ class Prefix:
 
 
 NO_PREFIX = Prefix(None, 0)
+
+
+@dataclass(frozen=True)
+class LastTurn:
+    """The turn that a conversation goes on from: its prompt, its sampled reply, and the calls in that."""
+
+    prompt: Sequence[int]
+    reply: Sequence[int]
+    calls: Sequence[ToolCall]
 
 
 @dataclass
@@ -47,14 +56,21 @@ class MessageHistory:
         """The conversation that was added last, with its reply. Empty before the first reply."""
         return self._latest.messages if self._latest else ()
 
-    def add(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec], reply: Message, segment: int) -> None:
-        """Record that `reply` was sampled after `messages`, and that `segment` holds its tokens."""
+    def add(
+        self, messages: tuple[Message, ...], tools: Sequence[ToolSpec], reply: Message, segment: int, alias: Message
+    ) -> None:
+        """Record that `reply` was sampled after `messages`, and that `segment` holds its tokens.
+
+        `alias` is another form in which an agent may send it back, such as with its reasoning.
+        """
         start = self._find_start(messages, tools)
         node = start.node
-        for message in (*messages[len(start.messages) :], reply):
+        for message in messages[len(start.messages) :]:
             node = node.children.setdefault(_message_key(message), _Node())
-        node.segment = segment
-        self._latest = _Cursor(tools, (*messages, reply), node)
+        reply_node = node.children.setdefault(_message_key(reply), _Node())
+        reply_node.segment = segment
+        node.children[_message_key(alias)] = reply_node
+        self._latest = _Cursor(tools, (*messages, reply), reply_node)
 
     def find_prefix(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Prefix:
         """Return the longest prefix of `messages` that ends in a sampled reply, or NO_PREFIX."""

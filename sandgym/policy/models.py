@@ -1,7 +1,6 @@
 """Loading a Hugging Face model, and finding out what it supports."""
 
 import inspect
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,21 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    FineGrainedFP8Config,
+    GenerationConfig,
+    Mxfp4Config,
+)
 
 from sandgym.errors import ConfigError
-from sandgym.policy.attention import additive_mask, use_tree_attention
-from sandgym.policy.rendering.template import Template
+from sandgym.policy.attention.interface import install_tree_attention
+from sandgym.policy.precision import round_stochastically, set_linear_precision
 
 DEFAULT_CONTEXT = 8192
+DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 Model = Any  # transformers' causal language models share no typed interface
 
@@ -30,26 +37,6 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Resolve the `dtype` setting.
-
-    `auto` is bfloat16 only where the hardware supports it: emulated, it is several times slower than float32.
-    """
-    if name == "auto":
-        if device.type == "cuda":
-            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            has_bfloat16 = cpu_supports_bfloat16()
-        name = "bfloat16" if has_bfloat16 else "float32"
-    return torch.bfloat16 if name == "bfloat16" else torch.float32
-
-
-def cpu_supports_bfloat16() -> bool:
-    """Return whether the CPU has bfloat16 instructions. Torch's test is private, so if it is gone, assume not."""
-    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
-    return is_supported is not None and bool(is_supported())
-
-
 def load_tokenizer(name: str) -> Any:
     """Load the tokenizer of a Hugging Face model name or folder."""
     return _from_pretrained(AutoTokenizer, name)
@@ -60,14 +47,49 @@ def load_hf_config(name: str) -> Any:
     return _from_pretrained(AutoConfig, name)
 
 
-def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Model:
-    """Load a causal language model onto `device`, in evaluation mode."""
+def load_model(name: str, dtype: torch.dtype, device: torch.device, *, float32_head: bool = False) -> Model:
+    """Load a causal language model onto `device`, in evaluation mode.
+
+    Weights that are stored in float32 are rounded stochastically, so that a 16-bit `dtype` keeps what they learned.
+    """
+    hf_config = load_hf_config(name)
+    options: dict[str, Any] = {}
+    if can_dequantize(hf_config):
+        options["quantization_config"] = DEQUANTIZERS[read_quantization(hf_config) or ""](dequantize=True)
+    if getattr(hf_config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # some releases of transformers drop the cap under SDPA
+    model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options)
+    if needs_rounding(hf_config, dtype):
+        _copy_rounded(_from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, **options), model)
     try:
-        model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype).to(device)
+        model.to(device).eval()  # dropout would make the trainer's log-probs differ from the sampler's
     except torch.OutOfMemoryError:
         raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
-    use_tree_attention(model)
-    return model.eval()  # dropout would make the trainer's log-probs differ from the sampler's
+    set_linear_precision(model, float32_head)
+    install_tree_attention(model)
+    return model
+
+
+def needs_rounding(hf_config: Any, dtype: torch.dtype) -> bool:
+    """Return whether a model is stored with more bits than `dtype` has."""
+    return bool(hf_config.dtype == torch.float32 != dtype)
+
+
+@torch.no_grad()
+def _copy_rounded(source: Model, target: Model) -> None:
+    for name, parameter in target.named_parameters():
+        parameter.copy_(round_stochastically(source.get_parameter(name), parameter.dtype, name))
+
+
+def read_quantization(hf_config: Any) -> str | None:
+    """Return the method by which a model's stored weights are quantised, or None."""
+    quantization = getattr(hf_config, "quantization_config", None)
+    return str(quantization.get("quant_method", "bitsandbytes")) if quantization else None
+
+
+def can_dequantize(hf_config: Any) -> bool:
+    """Return whether the model is quantised in a way that `load_model` undoes."""
+    return read_quantization(hf_config) in DEQUANTIZERS
 
 
 def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
@@ -75,22 +97,16 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"model: cannot load '{name}': {str(error).strip().splitlines()[0]}") from error
 
 
-def make_template(
-    name: str, tokenizer: Any, hf_config: Any, options: Mapping[str, Any], renderer: str = "auto"
-) -> Template:
-    """Create the model's `Template`, with the stop tokens from its generation config."""
+def load_generation_config(name: str, hf_config: Any) -> Any:
+    """Load a model's generation config, which lists its stop tokens."""
     try:
-        generation_config = _from_pretrained(GenerationConfig, name)
+        return _from_pretrained(GenerationConfig, name)
     except ConfigError:  # the file is optional
-        generation_config = GenerationConfig.from_model_config(hf_config)
-    stop_ids = generation_config.eos_token_id
-    if isinstance(stop_ids, int):
-        stop_ids = [stop_ids]
-    return Template(tokenizer, options, stop_ids or (), renderer)
+        return GenerationConfig.from_model_config(hf_config)
 
 
 def resolve_context(name: str, hf_config: Any, requested: int | None) -> int:
@@ -112,6 +128,19 @@ def _read_max_context(hf_config: Any) -> int | None:
     return max_context
 
 
+def count_kv_cache_bytes(hf_config: Any, dtype: torch.dtype) -> int:
+    """Return how much of a KV cache one token takes."""
+    text_config = hf_config.get_text_config()
+    # In Gemma 4, the layers' heads differ.
+    layer_configs = getattr(text_config, "per_layer_config", None) or [text_config] * text_config.num_hidden_layers
+    numbers = 0
+    for layer in layer_configs:
+        heads = getattr(layer, "num_attention_heads", 1)
+        kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+        numbers += 2 * kv_heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+    return numbers * dtype.itemsize
+
+
 def find_cache_argument(model: Model) -> str:
     """Return the name under which `forward` takes a cache, which differs among architectures and releases."""
     parameters = inspect.signature(model.forward).parameters
@@ -119,61 +148,11 @@ def find_cache_argument(model: Model) -> str:
 
 
 def logits_at(model: Model, positions: Tensor, **inputs: Any) -> Tensor:
-    """Run a batch of one sequence, and return float32 logits [outputs, vocab] at `positions` [outputs].
+    """Run the model, and return float32 logits [batch, outputs, vocab] at `positions` [outputs].
 
     Where the model allows it, the output layer runs at those positions only.
     """
-    logits: Tensor = model(**inputs, logits_to_keep=positions).logits[0]
+    logits: Tensor = model(**inputs, logits_to_keep=positions).logits
     if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        logits = logits[positions]
+        logits = logits[:, positions]
     return logits.float()
-
-
-@torch.no_grad()
-def supports_tree_mask(model: Model) -> bool:
-    """Test whether the mask and position ids alone decide what a token sees, so that branches can share a sequence.
-
-    Running out of memory says nothing about that, so the error is raised.
-    """
-    if getattr(model, "_is_stateful", False) or not _has_only_full_attention(model.config.get_text_config()):
-        return False
-
-    # Configs do not tell everything, so try it: a masked-out branch must change nothing, wherever it is.
-    try:
-        early_branch = _run_with_branch(model, [5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 1, 2], branch=slice(1, 4))
-        late_branch = _run_with_branch(model, [5, 9, 11, 12, 13, 10], [0, 1, 2, 3, 4, 2], branch=slice(2, 5))
-        no_branch = model(input_ids=torch.tensor([[5, 9, 10]], device=model.device), use_cache=False).logits[0, -1]
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        # An allocation outside torch's allocator fails with a plain "CUDA error: out of memory".
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-            raise
-        return False
-    return logits_are_close(model, early_branch, no_branch) and logits_are_close(model, late_branch, no_branch)
-
-
-def _has_only_full_attention(hf_config: Any) -> bool:
-    """Return whether the config has no sliding-window, chunked or recurrent layers."""
-    layer_types = getattr(hf_config, "layer_types", None) or getattr(hf_config, "attention_layers", None)
-    if layer_types:
-        return set(layer_types) <= {"full_attention", "global"}
-    return not (getattr(hf_config, "sliding_window", None) or getattr(hf_config, "attention_chunk_size", None))
-
-
-def _run_with_branch(model: Model, ids: list[int], positions: list[int], branch: slice) -> Tensor:
-    """Return the last token's logits [1, vocab], with the tokens at `branch` hidden from all that come after them."""
-    visible = torch.ones(len(ids), len(ids), dtype=torch.bool, device=model.device).tril()
-    visible[branch.stop :, branch] = False
-    return logits_at(
-        model,
-        torch.tensor([len(ids) - 1], device=model.device),
-        input_ids=torch.tensor([ids], device=model.device),
-        position_ids=torch.tensor([positions], device=model.device),
-        attention_mask=additive_mask(visible, model.dtype),
-        use_cache=False,
-    )
-
-
-def logits_are_close(model: Model, actual: Tensor, expected: Tensor) -> bool:
-    """Return whether two sets of logits [..., vocab] differ only by rounding in the model's dtype."""
-    tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
-    return bool((actual - expected).float().norm() <= tolerance * expected.float().norm())

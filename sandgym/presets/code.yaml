@@ -1,6 +1,7 @@
 # Bug fixing, which the stock 135M model never manages by chance: a few steps of SFT show it how, and GRPO goes on.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dtype: float32  # as in the demo
+dtype: float32
+engine: embedded
 tasks:
   - path: bugfix
     only: [bugfix_easy]

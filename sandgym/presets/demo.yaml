@@ -1,6 +1,7 @@
 # A stock 135M model learns small shell and Python chores by RL alone, in minutes on two cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-dtype: float32  # bfloat16 rounds away most of so short a run's changes to the weights
+dtype: float32
+engine: embedded
 tasks: starter
 agent:
   name: bash

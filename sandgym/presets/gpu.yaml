@@ -6,6 +6,7 @@ provider: docker
 concurrency: 64
 device: cuda:0
 dtype: bfloat16
+float32_head: true
 engine:
   name: vllm
   gpus: [1]
@@ -21,6 +22,7 @@ max_staleness: 2
 learner:
   lr: 2.0e-5
   warmup_steps: 5
+  mini_batches: 4  # with one update a step, nothing would be clipped
   micro_batch_tokens: 8192
   gradient_checkpointing: true
   lora:

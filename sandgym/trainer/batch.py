@@ -19,6 +19,7 @@ class Batch:
         sequence_of_token: list[int] = []
         sampler_logprobs: list[float] = []
         versions: list[int] = []
+        replies: list[int] = []
         for number, sequence in enumerate(sequences):
             samples = []
             for row in sequence.trajectory.rows():
@@ -26,6 +27,7 @@ class Batch:
                 sequence_of_token += [number] * len(row.positions)
                 sampler_logprobs += row.logprobs
                 versions += row.versions
+                replies += row.replies
             if samples:
                 self._samples_by_sequence.append(samples)
 
@@ -39,6 +41,7 @@ class Batch:
             advantages=column([sequences[number].advantage for number in sequence_of_token]),
             sampler_logprobs=column(sampler_logprobs),
             versions=column(versions),
+            replies=column(replies),
             old_logprobs=torch.full([len(sequence_of_token)], torch.nan, device=device),
         )
 

@@ -13,6 +13,8 @@ from sandgym.errors import ConfigError
 from sandgym.trainer.model import PolicyModel, ValueHead
 from sandgym.utils.malloc import release_freed_memory
 
+MASTER = "master"  # in the optimizer's file, beside the keys of AdamW's state
+
 
 @dataclass(frozen=True)
 class TrainState:
@@ -35,6 +37,7 @@ def save_state(state: TrainState, folder: Path) -> None:
         for name, parameter in state.parameters.items()
         for key, value in state.optimizer.state.get(parameter, {}).items()
     }
+    moments |= {f"{name}/{MASTER}": value for name, value in state.model.masters.state_dict().items()}
     generators = {"torch": torch.get_rng_state(), "python": torch.tensor(random.getstate()[1])}
     try:
         state.model.save(folder)
@@ -86,7 +89,10 @@ def _load_optimizer(state: TrainState, folder: Path) -> None:
         parameter = state.parameters.get(name)
         if parameter is None or value.shape not in ((), parameter.shape):
             raise RuntimeError(f"it has moments for {name}, which is not trained here in that shape")
-        state.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
+        if key == MASTER:
+            state.model.masters.restore(name, value)
+        else:
+            state.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
 
 
 def _load_random(_: TrainState, folder: Path) -> None:

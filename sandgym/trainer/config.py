@@ -21,7 +21,8 @@ class LoraConfig(Settings):
     alpha: PositiveInt = 32
     """An adapter's output is scaled by `alpha` over `rank`."""
     targets: tuple[str, ...] = ()
-    """The names of the layers to adapt, such as `q_proj`. Unset, every linear layer but the output."""
+    """The names of the layers to adapt, such as `q_proj`. Unset, every linear layer but the output, which leaves out
+    the fused experts of a mixture."""
 
 
 class LearnerConfig(Settings):
@@ -44,12 +45,17 @@ class LearnerConfig(Settings):
     mini_batches: PositiveInt = 1
     """Optimizer updates in each epoch."""
     micro_batch_tokens: PositiveInt = 1024
-    """Tokens in one forward pass, which changes memory and time, and not the result. A longer row runs alone, and
-    its prefix is computed again for each such number of trained tokens."""
+    """Tokens in one forward pass, which changes [memory and time](models.md#memory), and not the result. A longer
+    row runs alone, and recomputes the activations of as many layers as it must to take no more."""
     gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass. A row longer than `micro_batch_tokens` always does."""
+    """Recompute the activations of all layers in the backward pass, which takes the least memory."""
     lora: LoraConfig | None = None
     """Set any of its keys, or `{}`, to train LoRA adapters. Unset, all weights are trained."""
+
+    @property
+    def updates_per_step(self) -> int:
+        """How many times the optimizer steps on one batch."""
+        return self.epochs * self.mini_batches
 
     def learning_rate(self, step: int, steps: int) -> float:
         """The learning rate of step `step`, counted from 1, in a run of `steps`."""
@@ -69,7 +75,7 @@ class LossConfig(Settings):
     """The policy loss. `clip` is PPO's, and also caps a token's loss at 3 times a negative advantage."""
     clip: float = Field(default=0.2, gt=0, le=1)
     """The ratio to the policy at the step's start is clipped at 1 - `clip`. That has an effect only when
-    `learner.epochs` or `learner.mini_batches` is above 1."""
+    `learner.epochs` or `learner.mini_batches` is above 1, and the run warns otherwise."""
     clip_high: PositiveFloat | None = None
     """The ratio is also clipped at 1 + `clip_high`. Unset, `clip`."""
     aggregation: Aggregation | None = None
@@ -79,7 +85,7 @@ class LossConfig(Settings):
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL divergence from `model` as it was loaded."""
     kl_estimator: KlEstimator = "k3"
-    """How that divergence is estimated. As a loss, `k1` has an expected gradient of 0, and so restrains nothing."""
+    """How that divergence is estimated. `k1` is logged as it is, and has the gradient of `k2`."""
 
     @field_validator("advantage")
     @classmethod

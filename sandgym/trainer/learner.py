@@ -33,6 +33,9 @@ class Learner(Protocol):
         If `check_gap` raises, no weight has moved. `grad_norm` is missing if no gradient was finite.
         """
 
+    def check_memory(self, context: int) -> None:
+        """Try the largest passes that episodes of `context` tokens can bring. Raises ConfigError if they do not fit."""
+
     def reset_optimizer(self) -> None:
         """Forget the optimizer's moments."""
 

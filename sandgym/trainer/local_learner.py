@@ -1,6 +1,5 @@
 """The learner that trains on one device, in the training loop's own process."""
 
-import copy
 import logging
 import math
 import random
@@ -8,14 +7,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sandgym.errors import RunError
-from sandgym.policy.models import Model
 from sandgym.records import Group
 from sandgym.trainer import losses
 from sandgym.trainer.algorithms.base import Algorithm, LossInputs, LossOutputs, Score, TokenData
@@ -24,6 +22,8 @@ from sandgym.trainer.checkpoint import TrainState, load_state, save_state
 from sandgym.trainer.config import TrainConfig
 from sandgym.trainer.learner import GapCheck
 from sandgym.trainer.logprobs import LogprobForward
+from sandgym.trainer.loss_scaling import LossScaler
+from sandgym.trainer.memory import OUT_OF_MEMORY_ADVICE, try_worst_case
 from sandgym.trainer.model import PolicyModel, ValueHead
 from sandgym.trainer.packing import Sample
 from sandgym.utils.seeds import derive_seed
@@ -41,19 +41,21 @@ class LocalLearner:
         self._sampling_temperature = temperature
 
         scores = self._required_scores(config.make_algorithm())
-        self.forward = LogprobForward(weights.module, config.learner, weights.dtype)
+        budget = config.learner.micro_batch_tokens
+        self.forward = LogprobForward(weights.module, budget, always_checkpoint=config.learner.gradient_checkpointing)
         self._reference_forward = self.forward  # under LoRA, the reference is the model with its adapters off
         if "reference_logprobs" in scores and not weights.adapters:
-            self._reference_forward = LogprobForward(_frozen_copy(weights), config.learner, weights.dtype)
+            self._reference_forward = LogprobForward(weights.copy_frozen(), budget)
         self._critic = ValueHead(weights.module) if "values" in scores else None
 
-        self.parameters = weights.trainable_parameters()
+        self.parameters = dict(weights.masters.parameters)
         param_groups = [{"params": list(self.parameters.values()), "lr_scale": 1.0}]
         if self._critic:
             self.parameters |= dict(self._critic.named_parameters("critic"))
             critic_scale = config.ppo.value_lr / config.learner.lr
             param_groups.append({"params": list(self._critic.parameters()), "lr_scale": critic_scale})
         self.optimizer = torch.optim.AdamW(param_groups, weight_decay=config.learner.weight_decay, fused=True)
+        self._scaler = LossScaler(weights.dtype)
         self._state = TrainState(weights, self._critic, self.parameters, self.optimizer)
 
     def update(
@@ -64,15 +66,15 @@ class LocalLearner:
         try:
             metrics = self._train(groups, algorithm, version, check_gap)
         except torch.OutOfMemoryError as error:
-            raise RunError(
-                "the GPU ran out of memory; lower learner.micro_batch_tokens or limits.context, or set "
-                "learner.gradient_checkpointing or learner.lora"
-            ) from error
+            raise RunError(f"the GPU ran out of memory; {OUT_OF_MEMORY_ADVICE}") from error
         finally:
             self.optimizer.zero_grad()
         self.partially_updated = False
         metrics["lr"] = self.optimizer.param_groups[0]["lr"]
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def check_memory(self, context: int) -> None:
+        try_worst_case(self.forward, self.optimizer, self._config.learner.micro_batch_tokens, context)
 
     def reset_optimizer(self) -> None:
         self.optimizer.state.clear()
@@ -97,29 +99,23 @@ class LocalLearner:
 
         rng = random.Random(derive_seed(self._config.seed, "mini-batches", version))
         mini_batches = [part for _ in range(config.epochs) for part in batch.mini_batches(config.mini_batches, rng)]
-        totals = _TokenTotals()
+        results = []
         metrics: dict[str, float] = {"trained_tokens": len(tokens.sequence)}
-        applied_losses = []
-        grad_norms = []
         for number, samples in enumerate(mini_batches):
-            loss = self._accumulate_gradient(batch, tokens, samples, algorithm, totals)
+            result = self._compute_gradient(batch, tokens, samples, algorithm)
+            while self._scaler.should_retry(result.is_finite):
+                result = self._compute_gradient(batch, tokens, samples, algorithm)
+            results.append(result)
             if number == 0:  # all old log-probs are known by now, and no weight has moved
                 gaps = (tokens.old_logprobs - tokens.sampler_logprobs)[tokens.versions == version].abs()
                 metrics["logprob_gap"] = check_gap([] if algorithm.is_supervised else gaps.tolist())
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), config.max_grad_norm, foreach=True).item()
-            if math.isfinite(norm):
+            if result.is_finite:
                 self.partially_updated = True
                 self.optimizer.step()
-                applied_losses.append(loss)
-                grad_norms.append(norm)
+                self.weights.masters.copy_to_model()
             else:
                 log.warning("a gradient of step %d is not finite, and was not applied", version + 1)
-            self.optimizer.zero_grad()
-
-        metrics["skipped_updates"] = len(mini_batches) - len(grad_norms)
-        if grad_norms:
-            metrics |= {"loss": statistics.fmean(applied_losses), "grad_norm": statistics.fmean(grad_norms)}
-        return metrics | totals.metrics() | algorithm.batch_metrics(tokens)
+        return metrics | _summarize(results) | self._scaler.metrics() | algorithm.batch_metrics(tokens)
 
     def _required_scores(self, algorithm: Algorithm) -> set[Score]:
         """The algorithm's own scores, and those that the config calls for."""
@@ -127,8 +123,7 @@ class LocalLearner:
         if self._config.loss.kl:
             scores.add("reference_logprobs")
         # With a single update, its own forward pass gives the old log-probs.
-        has_several_updates = self._config.learner.epochs * self._config.learner.mini_batches > 1
-        if has_several_updates or "values" in scores:
+        if self._config.learner.updates_per_step > 1 or "values" in scores:
             scores.add("old_logprobs")
         return scores
 
@@ -145,10 +140,11 @@ class LocalLearner:
             tokens = replace(tokens, old_logprobs=logprobs, old_values=values if "values" in scores else None)
         return tokens
 
-    def _accumulate_gradient(
-        self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm, totals: "_TokenTotals"
-    ) -> float:
-        """Add one mini-batch's gradient to the parameters, and return its loss."""
+    def _compute_gradient(
+        self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm
+    ) -> "_MiniBatchResult":
+        """Compute one mini-batch's gradient, and leave it in the parameters, clipped."""
+        self.optimizer.zero_grad()
         config = self._config.loss
         scores = self._required_scores(algorithm)
         index = batch.token_index(samples)
@@ -160,7 +156,9 @@ class LocalLearner:
         if "sequence_log_ratio" in scores:
             log_ratio = self._sequence_log_ratio(batch, tokens, samples, algorithm)
 
-        total_loss = 0.0
+        scale = self._scaler.pick_scale(loss_weights.max().item())
+        result = _MiniBatchResult(loss_tokens=len(index))
+        packed_before = self.forward.packed_tokens
         for micro_batch in self.forward.micro_batches(samples, self._temperature(algorithm)):
             if "old_logprobs" not in scores:
                 tokens.old_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
@@ -172,10 +170,22 @@ class LocalLearner:
             )
             outputs = self._add_kl_penalty(algorithm.loss(inputs), inputs)
             loss = (outputs.loss * loss_weights[micro_batch.index]).sum()
-            loss.backward()
-            total_loss += loss.item()
-            totals.add(outputs, micro_batch.packed_tokens)
-        return total_loss
+            (loss * scale).backward()
+            result.loss += loss.item()
+            for name, values in outputs.metrics.items():
+                result.metric_sums[name] += values.sum().item()
+        result.packed_tokens = self.forward.packed_tokens - packed_before
+        result.grad_norm = self._unscale_and_clip(scale)
+        return result
+
+    def _unscale_and_clip(self, scale: float) -> float:
+        """Undo the loss scale, clip the gradient, and return its norm before clipping."""
+        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item() / scale
+        factor = min(1.0, self._config.learner.max_grad_norm / (norm + 1e-6)) / scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        return norm
 
     def _add_kl_penalty(self, outputs: LossOutputs, inputs: LossInputs) -> LossOutputs:
         config = self._config.loss
@@ -183,7 +193,8 @@ class LocalLearner:
             return outputs
         assert inputs.tokens.reference_logprobs is not None
         kl = losses.kl_estimate(inputs.logprobs, inputs.tokens.reference_logprobs, config.kl_estimator)
-        return LossOutputs(outputs.loss + config.kl * kl, outputs.metrics | {"kl": kl})
+        penalty = config.kl * outputs.importance_weights * kl
+        return replace(outputs, loss=outputs.loss + penalty, metrics=outputs.metrics | {"kl": kl})
 
     def _sequence_log_ratio(
         self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm
@@ -211,28 +222,31 @@ class LocalLearner:
         return 1.0 if algorithm.is_supervised else self._sampling_temperature
 
 
-class _TokenTotals:
-    """Sums per-token metrics over a step's micro-batches."""
+@dataclass
+class _MiniBatchResult:
+    """What computing one gradient gave. `metric_sums` are over its `loss_tokens`."""
 
-    def __init__(self) -> None:
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._loss_tokens = 0
-        self._packed_tokens = 0
+    loss_tokens: int
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    packed_tokens: int = 0
+    metric_sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def add(self, outputs: LossOutputs, packed_tokens: int) -> None:
-        for name, values in outputs.metrics.items():
-            self._sums[name] += values.sum().item()
-        self._loss_tokens += len(outputs.loss)
-        self._packed_tokens += packed_tokens
-
-    def metrics(self) -> dict[str, float]:
-        means = {name: total / self._loss_tokens for name, total in self._sums.items()}
-        return {"packed_tokens": self._packed_tokens, **means}
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.grad_norm)
 
 
-def _frozen_copy(weights: PolicyModel) -> Model:
-    """Copy the model as it is now, in the dtype that it computes in."""
-    frozen = copy.deepcopy(weights.module).requires_grad_(False)
-    for parameter in frozen.parameters():  # and not the buffers, whose position tables need their precision
-        parameter.data = parameter.data.to(weights.dtype)
-    return frozen
+def _summarize(results: Sequence[_MiniBatchResult]) -> dict[str, float]:
+    """Combine a step's mini-batches into its metrics."""
+    loss_tokens = sum(result.loss_tokens for result in results)
+    metrics = {
+        name: sum(result.metric_sums[name] for result in results) / loss_tokens for name in results[0].metric_sums
+    }
+    applied = [result for result in results if result.is_finite]
+    metrics["packed_tokens"] = sum(result.packed_tokens for result in results)
+    metrics["skipped_updates"] = len(results) - len(applied)
+    if applied:
+        metrics["loss"] = statistics.fmean(result.loss for result in applied)
+        metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in applied)
+    return metrics

@@ -71,10 +71,13 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstim
         k1: d      k2: d^2 / 2      k3: exp(-d) + d - 1      abs: |d|
 
     The names are Schulman's, and k3 is GRPO's: arxiv.org/abs/2402.03300
+
+    The gradient of d itself is 0 in expectation, and would restrain nothing. So k1 is given k2's, which in
+    expectation is that of the divergence: arxiv.org/abs/2506.09477
     """
     difference = logprobs - reference_logprobs
     if estimator == "k1":
-        return difference
+        return difference.detach() * (1 + difference - difference.detach())
     if estimator == "k2":
         return difference**2 / 2
     if estimator == "abs":

@@ -10,13 +10,23 @@ is left out:
 
 Token i is visible to the tokens from i up to `ends[i]`, so `c` sees `P Q` and not `a`. There are four loss tokens:
 the logits at index 1 predict both `a` and `c`, those at 2 predict `b`, and those at 3 predict `d`.
+
+Rows that are too long for one pack still share their prefix. It becomes a pack of its own, and the packs after it
+`start` where it ends, and attend to its keys and values:
+
+    [P Q]  is_prefix        [a]  start=2        [c]  start=2
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from sandgym.records import Row
+from sandgym.utils.sequences import count_common_prefix
+
+MIN_PREFIX_TOKENS = 32  # a shorter prefix is cheaper to compute again than to give a pass of its own
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,11 @@ class Sample:
 
     row: Row
     offset: int
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The tokens that the model must see to predict the trained ones."""
+        return self.row.ids[: self.row.positions[-1]]
 
 
 class LossToken(NamedTuple):
@@ -39,6 +54,10 @@ class LossToken(NamedTuple):
 class Pack:
     """The input of one forward pass: a prefix tree of tokens, laid out depth first."""
 
+    start: int = 0
+    """How many tokens come before all of this pack's, in the prefix packs before it."""
+    is_prefix: bool = False
+    """Whether later packs attend to this one."""
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
@@ -46,81 +65,89 @@ class Pack:
 
     @property
     def is_one_row(self) -> bool:
-        """Whether the tree has no branch, and so needs only a causal mask."""
-        return self.positions[-1] == len(self.ids) - 1
+        """Whether the pack is a row from its start, with no branch, and so needs only a causal mask."""
+        return self.positions[-1] == len(self.ids) - 1 and self.start == 0
 
 
 def pack(samples: Iterable[Sample], budget: int, *, tree: bool) -> Iterator[Pack]:
-    """Make packs of at most `budget` tokens, or of one longer row.
+    """Make packs of at most `budget` tokens, or of one longer piece of a row. No row's token is computed twice.
 
     Without `tree`, rows share a pack only if one is a prefix of the other.
     """
-    chunks = [chunk for sample in samples for chunk in _split_loss_tokens(sample, budget)]
-    builder = _PackBuilder()
-    # Sorted, a row shares the most with the one before it, and the layout comes out depth first.
-    for sample in sorted(chunks, key=lambda chunk: chunk.row.ids):
-        if builder.pack.ids and not builder.can_add(sample.row, budget, tree):
-            yield builder.finish()
-            builder = _PackBuilder()
-        builder.add(sample)
-    if builder.pack.ids:
-        yield builder.finish()
+    rows = _SortedRows(samples)
+    if not tree:
+        yield from (rows.build(span, start=0) for span in rows.split_into_chains())
+        return
+    pending = [(range(len(rows.samples)), 0)] if rows.samples else []
+    while pending:
+        span, start = pending.pop()
+        size = rows.count_tokens(span, start)
+        is_chain = size == len(rows.inputs[span[-1]]) - start
+        if size <= budget or is_chain:
+            if size:
+                yield rows.build(span, start)
+            continue
+        common = min(rows.shared[index] for index in span[1:])
+        if common - start >= MIN_PREFIX_TOKENS:
+            yield rows.build(span, start, stop=common)
+            start = common
+        pending += [(part, start) for part in reversed(rows.split_at(span, common, start, budget))]
 
 
-def _split_loss_tokens(sample: Sample, budget: int) -> Iterator[Sample]:
-    """Split a row into rows of at most `budget` trained tokens, because their logits take the most memory."""
-    row = sample.row
-    for start in range(0, len(row.positions), budget):
-        chunk = slice(start, start + budget)
-        ids = row.ids[: row.positions[chunk][-1] + 1]
-        yield Sample(Row(ids, row.positions[chunk], row.logprobs[chunk], row.versions[chunk]), sample.offset + start)
+class _SortedRows:
+    """Rows in sorted order, in which each shares the most with the one before it, and a subtree is a range."""
 
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self.samples = sorted(samples, key=lambda sample: sample.inputs)
+        self.inputs = [sample.inputs for sample in self.samples]
+        self.shared = [0, *(count_common_prefix(*pair) for pair in pairwise(self.inputs))]  # with the row before
 
-class _PackBuilder:
-    """Builds one pack from rows in sorted order."""
+    def count_tokens(self, span: range, start: int) -> int:
+        """Count the distinct tokens of the rows in `span`, from position `start` on."""
+        first = len(self.inputs[span[0]]) - start
+        return first + sum(len(self.inputs[index]) - self.shared[index] for index in span[1:])
 
-    def __init__(self) -> None:
-        self.pack = Pack()
-        self._path: list[int] = []  # the pack's indices from the root to the newest leaf
+    def split_into_chains(self) -> list[range]:
+        """Split the rows into runs in which each is a prefix of the next."""
+        count = len(self.samples)
+        firsts = [index for index in range(count) if index == 0 or self.shared[index] < len(self.inputs[index - 1])]
+        return [range(*bounds) for bounds in pairwise([*firsts, count])]
 
-    def can_add(self, row: Row, budget: int, tree: bool) -> bool:
-        inputs = row.ids[:-1]
-        shared = self._shared_length(inputs)
-        new_tokens = len(inputs) - shared
-        needs_branch = new_tokens > 0 and shared < len(self._path)
-        if needs_branch and not tree:
-            return False
-        if len(self.pack.ids) + new_tokens <= budget:
-            return True
-        # The pack is full, but a row that is already in it costs only its logits.
-        return new_tokens == 0 and len(self.pack.loss_tokens) + len(row.positions) <= budget
+    def split_at(self, span: range, common: int, start: int, budget: int) -> list[range]:
+        """Split `span` where its rows part, after `common` tokens, and join neighbours while they fit `budget`."""
+        firsts = [span[0], *(index for index in span[1:] if self.shared[index] == common)]
+        parts: list[range] = []
+        for first, stop in pairwise([*firsts, span.stop]):
+            if parts and self.count_tokens(range(parts[-1].start, stop), start) <= budget:
+                first = parts.pop().start
+            parts.append(range(first, stop))
+        return parts
 
-    def add(self, sample: Sample) -> None:
-        row = sample.row
-        inputs = row.ids[:-1]
-        shared = self._shared_length(inputs)
-        new_ids = inputs[shared:]
-        if new_ids:
-            self._close_path(shared)
-            self._path += range(len(self.pack.ids), len(self.pack.ids) + len(new_ids))
-            self.pack.ids += new_ids
-            self.pack.positions += range(shared, len(inputs))
-            self.pack.ends += [0] * len(new_ids)
-        for batch_index, position in enumerate(row.positions, sample.offset):
-            self.pack.loss_tokens.append(LossToken(self._path[position - 1], row.ids[position], batch_index))
+    def build(self, span: range, start: int, stop: int | None = None) -> Pack:
+        """Lay out the rows in `span` from position `start` on. With `stop`, make the prefix pack that ends there."""
+        packed = Pack(start, is_prefix=stop is not None)
+        path: list[int] = []  # the pack's indices from its root to the newest leaf
 
-    def finish(self) -> Pack:
-        self._close_path(0)
-        return self.pack
+        def close_path(depth: int) -> None:
+            for index in path[depth:]:
+                packed.ends[index] = len(packed.ids)
+            del path[depth:]
 
-    def _shared_length(self, inputs: Sequence[int]) -> int:
-        for length, (index, token) in enumerate(zip(self._path, inputs, strict=False)):
-            if self.pack.ids[index] != token:
-                return length
-        return min(len(self._path), len(inputs))
+        for index in span:
+            inputs = self.inputs[index][:stop]
+            shared = start if index == span[0] else min(self.shared[index], len(inputs))
+            new_ids = inputs[shared:]
+            close_path(shared - start)
+            path += range(len(packed.ids), len(packed.ids) + len(new_ids))
+            packed.ids += new_ids
+            packed.positions += range(shared, len(inputs))
+            packed.ends += [0] * len(new_ids)
 
-    def _close_path(self, depth: int) -> None:
-        """End the subtrees of the path's tokens from `depth` on, so that no later token sees them."""
-        for index in self._path[depth:]:
-            self.pack.ends[index] = len(self.pack.ids)
-        del self._path[depth:]
+            sample = self.samples[index]
+            positions = sample.row.positions
+            for number in range(bisect_right(positions, start), bisect_right(positions, len(inputs))):
+                position = positions[number]
+                token = LossToken(path[position - 1 - start], sample.row.ids[position], sample.offset + number)
+                packed.loss_tokens.append(token)
+        close_path(0)
+        return packed

@@ -41,6 +41,11 @@ async def spawn(
             await run_shielded(_kill(starting))
 
 
+def path_with(program: str) -> str:
+    """Return PATH with a program's folder first, as activating its environment would. Torch looks for ninja there."""
+    return os.pathsep.join([os.path.dirname(os.path.abspath(program)), os.environ.get("PATH", os.defpath)])
+
+
 def _has_ended(starting: asyncio.Future[Process]) -> bool:
     if not starting.done() or starting.cancelled() or starting.exception():
         return False

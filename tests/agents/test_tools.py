@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 from sandgym import ConfigError
 from sandgym.agents.tools import ToolsAgent
 from sandgym.policy.rendering.template import Template
-from sandgym.policy.rendering.tool_calls import RendererParser, parse_hermes_tool_calls
+from sandgym.policy.rendering.tool_calls import HermesParser, RendererParser
 
 TAGS = [f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response") for slash in ("", "/")]
 NATIVE = (
@@ -40,7 +40,7 @@ def make_policy(request, tokenizer, qwen3_tokenizer):
     model_tokenizer = tokenizer if request.param == "plain text" else qwen3_tokenizer
     qwen3_tokenizer.chat_template = NATIVE
     template = Template(model_tokenizer, {}, renderer="qwen3" if request.param == "renderer" else "auto")
-    assert isinstance(template.tool_call_parser, RendererParser) == (request.param == "renderer")
+    assert isinstance(template.tool_format.parser, RendererParser) == (request.param == "renderer")
     template.tools_header = {"plain text": "You can call", "native": "TOOLS [", "renderer": "<tools>"}[request.param]
     return lambda replies: replace(scripted_policy(model_tokenizer, replies), template=template)
 
@@ -129,5 +129,5 @@ def test_a_renderer_that_does_not_fit_is_refused(tokenizer):
 
 @given(st.dictionaries(st.text(), st.text() | st.sampled_from(TAGS)))
 def test_any_arguments_survive_parsing(arguments):
-    [parsed_call] = parse_hermes_tool_calls(call("tool", **arguments)).calls
+    [parsed_call] = HermesParser().parse(call("tool", **arguments)).calls
     assert json.loads(parsed_call.arguments) == arguments

@@ -14,12 +14,13 @@ from engine_requests import gap, random_ids, request
 from tiny import ROWS, TREES, tiny_model
 
 from sandgym.errors import ConfigError, EngineError
-from sandgym.policy.attention import additive_mask, attend
+from sandgym.policy.attention.interface import install_tree_attention, supports_tree_attention
+from sandgym.policy.attention.kernels import AttentionOptions, BlockedMask
 from sandgym.policy.engines.embedded import engine as embedded
+from sandgym.policy.engines.embedded import padded
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.engines.embedded.onednn import PackedLinear, pack_linear_layers
 from sandgym.policy.engines.embedded.sequence import Distribution
-from sandgym.policy.models import supports_tree_mask
 
 
 @torch.no_grad()
@@ -63,27 +64,41 @@ def computed(model, engine):
 @pytest.mark.parametrize("kind", [*TREES, *ROWS])
 async def test_logprobs_match_a_plain_forward_pass(kind):
     reference = tiny_model(kind)
-    assert supports_tree_mask(reference) == (kind in TREES)
-    with closing(EmbeddedEngine(tiny_model(kind), 256)) as engine:
+    model = tiny_model(kind)
+    with closing(EmbeddedEngine(model, 256)) as engine:
+        assert supports_tree_attention(model) == (kind in TREES)
         await asyncio.gather(
             *(episode(engine, reference, random_ids(9 + s % 2), s, temperature=(1, 0.6, 0)[s % 3]) for s in range(6))
         )
 
 
-@pytest.mark.parametrize(("kind", "warnings"), [("llama", 0), ("mistral", 1)])
-async def test_decoding_one_sequence_at_a_time_logs_one_warning(kind, warnings, caplog):
-    with closing(EmbeddedEngine(tiny_model(kind), 64)) as engine:
-        await episode(engine, tiny_model(kind), [3, 4], 0)
-    assert caplog.text.count("one sequence at a time") == warnings
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss", "qwen3_5_text", "lfm2"])
+async def test_sliding_window_and_hybrid_models_decode_in_batches(kind, caplog):
+    model = tiny_model(kind)
+    requests = [request(random_ids(5 + seed, seed), 20 + seed, seed) for seed in range(6)]
+    with closing(EmbeddedEngine(model, 64)) as engine:
+        passes = []
+        model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+        completions = await asyncio.gather(*map(engine.generate, requests))
+    assert len(passes) < 40 and "one sequence at a time" not in caplog.text  # alone, they would take 135
+    assert max(gap(tiny_model(kind), *pair) for pair in zip(requests, completions, strict=True)) < 1e-4
+
+
+async def test_caches_that_cannot_be_stacked_decode_alone_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(padded, "stack_caches", Mock(side_effect=RuntimeError("sizes differ")))
+    with closing(EmbeddedEngine(tiny_model("lfm2"), 64)) as engine:
+        await asyncio.gather(*(episode(engine, tiny_model("lfm2"), [3, 4], seed) for seed in range(2)))
+    assert caplog.text.count("one sequence at a time") == 1
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("no memory"), RuntimeError("CUDA error: out of memory")])
 def test_running_out_of_memory_is_not_taken_for_a_lack_of_tree_masks(model, error):
     model.forward = Mock(side_effect=error)
     with pytest.raises(type(error)):
-        supports_tree_mask(model)
+        install_tree_attention(model)
     model.forward = Mock(side_effect=RuntimeError("the mask has the wrong shape"))
-    assert not supports_tree_mask(model)
+    install_tree_attention(model)
+    assert not supports_tree_attention(model)
 
 
 @pytest.mark.parametrize("missing", ["_reorder_linear_weight", "_linear_pointwise"])
@@ -128,7 +143,7 @@ def test_attention_in_blocks_gives_the_whole_masks_values_and_gradients():
     index = torch.arange(300)
     visible = (index[:, None] >= index) & ((index < 40) | (index[:, None] // 50 == index // 50))
     qkv = [torch.randn(1, heads, 300, 8, requires_grad=True) for heads in (4, 2, 2)]
-    actual = attend(*qkv, additive_mask(visible, torch.float32))
+    actual = BlockedMask(visible.split(128), torch.float32).attend(*qkv, AttentionOptions())
     expected = torch.nn.functional.scaled_dot_product_attention(*qkv, visible, enable_gqa=True)
     gradients = (torch.autograd.grad(output.sin().sum(), qkv) for output in (actual, expected))
     torch.testing.assert_close((actual, next(gradients)), (expected, next(gradients)))
@@ -145,7 +160,7 @@ async def test_a_shared_prompt_is_computed_once(engine, computed):
     assert computed.count <= 200 + 8 * 4
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_5_text"])
 async def test_an_episodes_cache_is_kept_between_turns(kind):
     model = tiny_model(kind)
     with closing(EmbeddedEngine(model, 256)) as engine:
@@ -154,7 +169,7 @@ async def test_an_episodes_cache_is_kept_between_turns(kind):
         assert computed.count == len(ids) - 5
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_5_text"])
 async def test_a_small_cache_evicts_and_stays_right(kind, monkeypatch):
     monkeypatch.setattr(embedded, "MAX_CACHE_TOKENS", 120)
     reference = tiny_model(kind)

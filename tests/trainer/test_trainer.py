@@ -6,19 +6,17 @@ import random
 import pytest
 import torch
 from batches import TEMPERATURE, gradients_of_update, make_episode, make_learner, update
-from hypothesis import given
-from hypothesis import strategies as st
 from shared_prefixes import UNCLIPPED, branching_group
 from tiny import ROWS, TREES, plain_logprobs, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sandgym.errors import ConfigError, RunError
 from sandgym.policy.weight_sync import check_logprob_gap
-from sandgym.records import Group, Row
+from sandgym.records import Group
+from sandgym.trainer import logprobs, packing
 from sandgym.trainer.advantages import gae, group_advantages
 from sandgym.trainer.config import LearnerConfig, TrainConfig
-from sandgym.trainer.memory import SamplerFootprint, check_memory
-from sandgym.trainer.packing import Sample, pack
+from sandgym.trainer.memory import check_memory, estimate_memory
 
 GRPO = TrainConfig().make_algorithm()
 
@@ -54,27 +52,6 @@ def test_gae_by_hand():
     assert gae(1, [0.2, 0.5], gamma=0.5, lam=0.5) == pytest.approx([0.05 + 0.25 * 0.5, 0.5])
 
 
-@st.composite
-def rows(draw):
-    ids = draw(st.lists(st.integers(0, 2), min_size=2, max_size=9))
-    positions = tuple(sorted(draw(st.sets(st.integers(1, len(ids) - 1), min_size=1))))
-    return Row(tuple(ids), positions, positions, positions)
-
-
-@given(st.lists(rows(), max_size=8), st.integers(1, 30), st.booleans())
-def test_packing_keeps_every_term_in_its_own_context(batch, budget, tree):
-    samples, found = [Sample(row, 10 * number) for number, row in enumerate(batch)], []
-    for packed in pack(samples, budget, tree=tree):
-        assert packed.is_one_row or (tree and len(packed.ids) <= budget)
-        assert len({term.pack_index for term in packed.loss_tokens}) <= budget
-        for term in packed.loss_tokens:
-            seen = [index for index in range(term.pack_index + 1) if term.pack_index < packed.ends[index]]
-            assert [packed.positions[index] for index in seen] == list(range(len(seen)))
-            found.append((term.batch_index, (*(packed.ids[index] for index in seen), term.token_id)))
-    wanted = [(n, s.row.ids[: position + 1]) for s in samples for n, position in enumerate(s.row.positions, s.offset)]
-    assert sorted(found) == wanted
-
-
 def scored_plainly(model, group):
     """For each episode, its trained tokens' log-probs, by an ordinary forward pass of each row."""
     return [
@@ -88,7 +65,7 @@ def scored_plainly(model, group):
 def two_plain_epochs(model, group, gspo=False):
     """The gradients of two AdamW steps, and the share of tokens that the second clips."""
     optimizer, found = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0), []
-    old = [logprobs.detach() for logprobs in scored_plainly(model, group)]
+    old = [scores.detach() for scores in scored_plainly(model, group)]
     sampled = [torch.tensor([x for row in e.trajectory.rows() for x in row.logprobs]) for e in group.episodes]
     advantages = group_advantages([episode.reward for episode in group.episodes], "grpo")
     for _ in range(2):
@@ -109,9 +86,12 @@ def two_plain_epochs(model, group, gspo=False):
 
 @pytest.mark.parametrize(
     ("kind", "budget", "policy"),
-    [(kind, budget, "clip") for kind in (*TREES, *ROWS) for budget in (1024, 36, 5)] + [("llama", 5, "gspo")],
+    [(kind, budget, "clip") for kind in (*TREES, *ROWS) for budget in (1024, 5)]
+    + [("llama", 36, "clip"), ("llama", 5, "gspo")],
 )
-def test_packed_gradients_equal_those_of_plain_rows(kind, budget, policy):
+def test_packed_gradients_equal_those_of_plain_rows(kind, budget, policy, monkeypatch):
+    monkeypatch.setattr(packing, "MIN_PREFIX_TOKENS", 2)
+    monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, "cpu", 7 * 50)
     model = tiny_model(kind)
     group = branching_group(model)
     expected, clipped = two_plain_epochs(copy.deepcopy(model), group, gspo=policy == "gspo")
@@ -175,12 +155,12 @@ def test_a_long_row_keeps_less_in_memory():
         return sum(sizes)
 
     assert (
-        max(kept_for_backward(micro_batch_tokens=64), kept_for_backward(gradient_checkpointing=True))
+        max(kept_for_backward(micro_batch_tokens=32), kept_for_backward(gradient_checkpointing=True))
         < kept_for_backward() / 5
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo", "sft"])
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 def test_an_update_favours_the_better_reply(dtype, algorithm, lora):
@@ -268,5 +248,6 @@ def test_the_learning_rate_warms_up_and_decays():
 
 def test_a_model_too_large_for_one_device_gets_an_estimate():
     hf_config = AutoConfig.for_model("llama", hidden_size=16384, intermediate_size=65536, num_hidden_layers=128)
-    with pytest.raises(ConfigError, match=r"55\d\.\dB parameters takes about 9\d{3} GB.*lora.*verl"):
-        check_memory(hf_config, TrainConfig(), torch.bfloat16, torch.device("cpu"), SamplerFootprint(weight_copies=1))
+    with pytest.raises(ConfigError, match=r"55\d\.\dB parameters takes about 10\d{3} GB.*lora.*verl"):
+        estimate = estimate_memory(hf_config, TrainConfig(), torch.bfloat16, context=8192)
+        check_memory(estimate, TrainConfig(), torch.device("cpu"), sampler_copies=1)

@@ -118,7 +118,8 @@ def test_value_loss(verl, mask):
 @pytest.mark.parametrize("estimator", get_args(KlEstimator))
 def test_kl(verl, mask, estimator):
     new, reference = noise(2).requires_grad_(), noise(2)
-    ours, theirs = losses.kl_estimate(new, reference, estimator), verl.kl_penalty(new, reference, estimator)
+    ours = losses.kl_estimate(new, reference, estimator)
+    theirs = verl.kl_penalty(new, reference, "k1+" if estimator == "k1" else estimator)
     assert_close(ours, theirs)
     assert_close(ours.sum(), theirs.sum(), by=new)
 

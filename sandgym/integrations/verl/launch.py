@@ -30,7 +30,7 @@ from sandgym.runs.checkpoints import Cursor, Progress
 from sandgym.runs.folder import RunFolder
 from sandgym.utils import owner
 from sandgym.utils.aio import run_shielded
-from sandgym.utils.processes import PARENT_DEATH_WRAPPER, error_tail, spawn
+from sandgym.utils.processes import PARENT_DEATH_WRAPPER, error_tail, path_with, spawn
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ async def train_on_verl(
             finally:
                 await run_shielded(_clean_up(shared_dir, log_reader, pool))
         progress = Progress(config.steps, Cursor(tasks.train.digest(config.seed)))
-        await run_shielded(asyncio.to_thread(_save_final_model, folder, shared_dir, progress))
+        await run_shielded(asyncio.to_thread(_save_final_model, config, folder, shared_dir, progress))
     return folder
 
 
@@ -92,10 +92,11 @@ def _context_length(config: Config, model_name: str, dry_run: bool) -> int:
     if dry_run and config.limits.context:
         return config.limits.context
     from sandgym.policy import models
+    from sandgym.policy.chat_files import make_template
 
     hf_config = models.load_hf_config(model_name)
     tokenizer = models.load_tokenizer(model_name)
-    models.make_template(model_name, tokenizer, hf_config, config.template_options, config.renderer)
+    make_template(model_name, tokenizer, hf_config, config.template_options, config.renderer)
     return models.resolve_context(model_name, hf_config, config.limits.context)
 
 
@@ -135,7 +136,7 @@ async def _supervise(command: Sequence[str], shared_dir: SharedDir, log_reader: 
         silent_seconds = time.monotonic() - heartbeats[worker_file][1]
         return owner.is_dead(worker_file.stem) or silent_seconds > SILENT_SECONDS
 
-    env = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1", **os.environ}
+    env = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1", **os.environ, "PATH": path_with(sys.executable)}
     async with spawn(["sh", "-c", PARENT_DEATH_WRAPPER, str(shared_dir.log), *command], env=env) as process:
         while not await _exits_within(process, 0.5):
             log_reader.catch_up()
@@ -171,18 +172,26 @@ async def _clean_up(shared_dir: SharedDir, log_reader: LogReader, pool: RolloutP
     log_reader.catch_up()
 
 
-def _save_final_model(folder: RunFolder, shared_dir: SharedDir, progress: Progress) -> None:
+def _save_final_model(config: Config, folder: RunFolder, shared_dir: SharedDir, progress: Progress) -> None:
     """Make checkpoints/final from the Hugging Face model in verl's last checkpoint."""
+    from sandgym.policy import models
+    from sandgym.policy.chat_files import make_template, save_chat_files
 
     def link_or_copy(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy(source, target)
+        if source.endswith(".safetensors"):  # the rest may be written over
+            with suppress(OSError):
+                os.link(source, target)
+                return
+        shutil.copy(source, target)
 
     def write_files(target: Path) -> None:
         saved = shared_dir.checkpoints / f"global_step_{progress.step}/actor/huggingface"
         shutil.copytree(saved, target, copy_function=link_or_copy, dirs_exist_ok=True)
+        name = str(saved)
+        tokenizer = models.load_tokenizer(name)
+        hf_config = models.load_hf_config(name)
+        template = make_template(name, tokenizer, hf_config, config.template_options, config.renderer)
+        save_chat_files(template, config.sampling.temperature, target)
 
     if not folder.checkpoint().exists():
         checkpoints.write(folder.checkpoint(), progress, write_files)

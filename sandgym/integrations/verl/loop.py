@@ -20,6 +20,7 @@ from sandgym.loops.rollout.pool import RolloutPool, TaskSplits
 from sandgym.loops.rollout.worker import GroupRequest, LocalRolloutWorker
 from sandgym.policy import models
 from sandgym.policy.chat import Policy
+from sandgym.policy.chat_files import make_template
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.rendering.template import Template
 from sandgym.records import Episode, Row
@@ -142,7 +143,7 @@ class WorkerState:
         model_name = verl_config.actor_rollout_ref.model.path
         hf_config = await asyncio.to_thread(models.load_hf_config, model_name)
         template = await asyncio.to_thread(
-            models.make_template, model_name, tokenizer, hf_config, config.template_options, config.renderer
+            make_template, model_name, tokenizer, hf_config, config.template_options, config.renderer
         )
         return cls(config, pool, tasks, template)
 

@@ -29,7 +29,9 @@ NO_EQUIVALENT = {
     "ppo.value_lr": "verl's critic is a model of its own; put critic.optim.lr in trainer.overrides",
     "ppo.value_weight": "verl's critic is a model of its own; leave it out",
     "learner.lora": "verl saves no merged model of it; set it to null",
-    **dict.fromkeys(("learner.decay_steps", "draw_by_pass_rate", "shuffle_rewards", "max_logprob_gap"), USE_EMBEDDED),
+    **dict.fromkeys(
+        ("learner.decay_steps", "draw_by_pass_rate", "shuffle_rewards", "max_logprob_gap", "float32_head"), USE_EMBEDDED
+    ),
 }
 
 
@@ -167,7 +169,7 @@ def _hardware_settings(config: Config, trainer: VerlTrainer, context: int) -> di
             "critic.model.enable_gradient_checkpointing": config.learner.gradient_checkpointing,
             "critic.ppo_max_token_len_per_gpu": tokens,
         }
-    if config.dtype == "float32":
+    if config.dtype in ("float32", "float16"):
         settings[f"{ROLLOUT}.dtype"] = config.dtype
         settings |= {f"+{part}.mixed_precision.param_dtype": config.dtype for part in fsdp_sections}
     return settings
@@ -199,7 +201,7 @@ def _algorithm_settings(config: Config) -> dict[str, Any]:
         f"{ACTOR}.loss_scale_factor": loss.norm_tokens,
         f"{ACTOR}.use_kl_loss": loss.kl > 0,
         f"{ACTOR}.kl_loss_coef": loss.kl,
-        f"{ACTOR}.kl_loss_type": loss.kl_estimator,
+        f"{ACTOR}.kl_loss_type": "k1+" if loss.kl_estimator == "k1" else loss.kl_estimator,  # with k2's gradient
         "algorithm.rollout_correction.rollout_is": None if rho.correction == "none" else rho.level,
         "algorithm.rollout_correction.rollout_is_threshold": (
             f"{rho.low}_{rho.high}" if rho.correction == "mask" else rho.high

@@ -18,6 +18,7 @@ from sandgym.errors import ConfigError, PolicyLimit
 from sandgym.loops.config import Config
 from sandgym.policy.chat import Policy
 from sandgym.policy.engine import Completion, Request
+from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
 from sandgym.utils.seeds import derive_seed
@@ -37,7 +38,12 @@ class _TeacherForcingEngine:
     async def generate(self, request: Request) -> Completion:
         if request.turn >= len(self.replies):
             raise PolicyLimit("the demonstration ended")
-        ids = (*self.template.encode(self.replies[request.turn]), self.template.end_of_turn_id)
+        text = self.replies[request.turn]
+        has_markup = split_reasoning(text)[1] != text
+        ids = (
+            *self.template.encode(text if has_markup else self.template.answer_prefix + text),
+            self.template.end_of_turn_id,
+        )
         if len(ids) > request.max_tokens:  # trained cut short, it would teach the policy to break off
             raise PolicyLimit(f"a reply of the demonstration has {len(ids)} tokens, more than the limits allow")
         return Completion(ids=ids, logprobs=(0.0,) * len(ids), versions=(self.version,) * len(ids), finish="stop")

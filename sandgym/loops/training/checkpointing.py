@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config, load_config
@@ -23,6 +23,9 @@ from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import CheckpointPart, Cursor, Manifest, Progress
 from sandgym.runs.folder import LOG_FILES, RunFolder
 from sandgym.trainer.learner import Learner
+
+if TYPE_CHECKING:
+    from sandgym.policy.rendering.template import Template
 
 RESTORE_HINT = "to start anew from its weights, set restore.path to it and restore.parts=[policy]"
 
@@ -49,14 +52,16 @@ class StartingCheckpoint:
             learner.load(folder, self.parts)
 
 
-def save_checkpoint(run: RunFolder, config: Config, learner: Learner, tokenizer: Any, progress: Progress) -> None:
+def save_checkpoint(run: RunFolder, config: Config, learner: Learner, template: "Template", progress: Progress) -> None:
     """Write the checkpoint of `progress.step`, unless it exists, and prune old ones."""
+    from sandgym.policy.chat_files import save_chat_files  # it loads torch
 
     def write_files(folder: Path) -> None:
         for name in LOG_FILES:  # they must hold all that the checkpoint says has happened
             checkpoints.fsync_path(run.path / name)
-        tokenizer.save_pretrained(folder)
         learner.save(folder)
+        for model_folder in (folder, *folder.glob("adapter")):
+            save_chat_files(template, config.sampling.temperature, model_folder)
 
     target = run.checkpoint(None if progress.step == config.steps else progress.step)
     if not target.exists():

@@ -14,12 +14,13 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from sandgym.envs.datasets.taskset import TaskSet
-from sandgym.errors import RunError, unwrap_exception_group
+from sandgym.errors import EngineError, RunError, unwrap_exception_group
 from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
 from sandgym.loops.inference import Inference
@@ -124,9 +125,12 @@ class TrainingLoop:
 
         # This stops the run, before any weight moves, if the sampler's log-probs are not the learner's.
         check_gap = partial(check_logprob_gap, self.probe_gap, self.inference.max_logprob_gap)
+        if not algorithm.is_supervised:
+            await self._check_stale_batch([episode for group in groups for episode in algorithm.select_episodes(group)])
         self._weights_between_steps = True  # and so it stays if a second interrupt abandons the thread
         try:
-            metrics |= await run_in_thread(self.learner.update, groups, algorithm, version, lr, check_gap)
+            async with self.inference.sampler.yield_to_learner():
+                metrics |= await run_in_thread(self.learner.update, groups, algorithm, version, lr, check_gap)
         except Exception:
             self._weights_between_steps = self.learner.partially_updated
             raise
@@ -142,10 +146,29 @@ class TrainingLoop:
         if self._skipped_steps == MAX_SKIPPED_STEPS:
             raise RunError(f"no gradient was finite in {MAX_SKIPPED_STEPS} steps; try a lower lr, or dtype=float32")
 
+    async def _check_stale_batch(self, episodes: list[Episode]) -> None:
+        """If older versions sampled all of a batch, have the current one continue its longest row, and check that.
+
+        Such a batch cannot be compared with the learner, and the sync's probe would miss a fault of long contexts.
+        """
+        segments = (segment for episode in episodes for segment in episode.trajectory.segments)
+        if any(self._step in (segment.versions or ()) for segment in segments):
+            return
+        rows = [row.ids for episode in episodes for row in episode.trajectory.rows()]
+        if rows:
+            with suppress(EngineError):  # a request that fails shows no divergence
+                gaps = await self.inference.measure_gaps(self.learner.weights, max(rows, key=len))
+                check_logprob_gap(self.probe_gap, self.inference.max_logprob_gap, gaps)
+
     async def _sync_weights(self) -> None:
         started = time.monotonic()
-        self.probe_gap = await self.inference.sync(self.learner.weights, self._step)
-        self._metrics |= {"probe_gap": self.probe_gap, "sync_seconds": time.monotonic() - started}
+        report = await self.inference.sync(self.learner.weights, self._step)
+        self.probe_gap = report.probe_gap
+        self._metrics |= {
+            "probe_gap": self.probe_gap,
+            "sync_changed_fraction": report.changed_fraction,
+            "sync_seconds": time.monotonic() - started,
+        }
 
     async def _save(self) -> None:
         self._announce(self._step, "saving")

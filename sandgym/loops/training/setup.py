@@ -69,7 +69,12 @@ async def train_embedded(
 
         inference = await stack.enter_async_context(serve(config, model_name, training=True))
         learner = await run_in_thread(_make_learner, config, model_name, inference, checkpoint)
-        probe_gap = await run_shielded(inference.sync(learner.weights, start.step))
+        if inference.device.type == "cuda":  # a CPU would take minutes, and running out there kills with no error
+            callback.on_phase("trying the longest episode")
+            await run_shielded(inference.sync(learner.weights, start.step))  # the embedded engine then takes its cache
+            async with inference.sampler.yield_to_learner():
+                await run_in_thread(learner.check_memory, inference.policy.context)
+        first_sync = await run_shielded(inference.sync(learner.weights, start.step))
 
         if folder:
             log.info("resuming %s at step %d", folder.path, start.step)
@@ -84,10 +89,10 @@ async def train_embedded(
             learner=learner,
             inference=inference,
             callback=callback,
-            save_checkpoint=partial(save_checkpoint, folder, config, learner, inference.tokenizer),
+            save_checkpoint=partial(save_checkpoint, folder, config, learner, inference.policy.template),
             tasks_by_phase=tasks_by_phase,
             held_out_ids=list(tasks.held_out),
-            probe_gap=probe_gap,
+            probe_gap=first_sync.probe_gap,
         )
         await loop.run(start, metrics_written=metrics_written, is_new_run=not folder.metrics())
         if not folder.checkpoint().exists():  # a resume lowered `steps` to those already done
@@ -116,24 +121,22 @@ def check_trainable(config: Config, agent: Agent) -> str:
         raise ConfigError("attempts: a demonstration has only one; warm up in a run of its own")
     if config.sft_steps >= config.steps:
         log.warning("sft_steps is %d, so all %d steps are SFT", config.sft_steps, config.steps)
+    for warning in config.make_algorithm().list_warnings():
+        log.warning(warning)
     return config.model
 
 
 def _make_learner(
     config: Config, model_name: str, inference: "Inference", checkpoint: StartingCheckpoint | None
 ) -> Learner:
-    import torch
-
     from sandgym.policy.models import load_model
     from sandgym.trainer.local_learner import LocalLearner
     from sandgym.trainer.model import PolicyModel
 
-    lora = config.learner.lora
-    # Under LoRA the model's own weights are frozen, and need no float32 copy.
-    module = load_model(model_name, inference.dtype if lora else torch.float32, inference.device)
-    learner = LocalLearner(PolicyModel(module, inference.dtype, lora, config.seed), config, config.sampling.temperature)
+    module = load_model(model_name, inference.dtype, inference.device, float32_head=config.float32_head)
+    learner = LocalLearner(PolicyModel(module, config.learner.lora, config.seed), config, config.sampling.temperature)
     if not learner.forward.shares_prefixes:
-        log.warning("%s cannot take a tree mask, so its rows go through it one at a time", model_name)
+        log.warning("%s cannot use tree attention, so its rows go through it one at a time", model_name)
     if checkpoint:
         checkpoint.load_into(learner)
     release_freed_memory()

@@ -12,6 +12,7 @@ from sandgym.policy.config import OpenAIConfig
 from sandgym.policy.engines.http import ServerClient, ServerError
 from sandgym.policy.history import NO_PREFIX
 from sandgym.policy.rendering.openai_format import OpenAIMessage, to_openai_message
+from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Message, ToolSpec
 from sandgym.utils.redaction import redact
 
@@ -112,9 +113,11 @@ class _TextChat(Chat):
         choice, message = read_choice(self._endpoint.server.url, response)
         lines = [message.content] if message.content else []
         lines += [f"{call.name} {call.arguments}" for call in message.tool_calls]
+        reasoning, answer = split_reasoning(message.content)
         return Reply(
             text="\n".join(lines),
             cut=choice.get("finish_reason") == "length",
-            content=message.content,
+            content=answer,
+            reasoning=reasoning,
             tool_calls=message.tool_calls,
         )

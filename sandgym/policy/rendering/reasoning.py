@@ -1,16 +1,73 @@
-"""Separating a reply's <think> section from its answer."""
+"""Separating a reply's reasoning from its answer. Every agent acts on the answer alone."""
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+import re
+
+from sandgym.policy.rendering import harmony
+
+REASONING_MARKERS = {
+    "<think>": "</think>",
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "[THINK]": "[/THINK]",  # Mistral
+    "<seed:think>": "</seed:think>",
+    "◁think▷": "◁/think▷",  # Kimi
+}
+CALL_MARKERS = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}
+MARKUP = re.compile(
+    "|".join(["`{3,}", *map(re.escape, [*REASONING_MARKERS, *REASONING_MARKERS.values(), *CALL_MARKERS])])
+)
 
 
-def split_reasoning(text: str, opened_by_prompt: bool = False) -> tuple[str, str]:
-    """Split a reply into its reasoning and its answer.
+def find_open_marker(prompt: str) -> str:
+    """Return the marker with which a prompt's end opens the reply's reasoning, as many templates arrange, or ""."""
+    return next((marker for marker in REASONING_MARKERS if prompt.rstrip().endswith(marker)), "")
 
-    A reply has reasoning if it starts with <think>, or if its prompt ended with that tag, as some chat templates
-    arrange. The reasoning ends at the first </think>. If it is never closed, the answer is empty.
+
+def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
+    """Split a reply into its reasoning and its answer. `prompt` is the end of its prompt, if that is known.
+
+        <think>a</think>b       ("a", "b")
+        <think>a                ("a", "")       cut off in mid-thought
+        a</think>b              ("a", "b")      the prompt opened it
+
+    A marker inside a code block, a tool call or a JSON reply is part of that, as is one that a sentence mentions.
     """
-    if not (opened_by_prompt or text.lstrip().startswith(THINK_OPEN)):
+    text = find_open_marker(prompt) + text
+    if harmony.is_harmony(text):
+        return harmony.split_reasoning(text)
+    if text.lstrip().startswith("{"):
         return "", text
-    reasoning, _, answer = text.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-    return reasoning.strip(), answer
+
+    thoughts: list[str] = []
+    answer = ""
+    position = 0
+    while match := MARKUP.search(text, position):
+        marker = match[0]
+        answer += text[position : match.start()]
+        position = match.end()
+        if marker in REASONING_MARKERS and _is_between_blocks(answer):
+            end, position = _find_end(text, position, re.escape(REASONING_MARKERS[marker]))
+            thoughts.append(text[match.end() : end])
+        elif marker in REASONING_MARKERS.values() and not thoughts:
+            thoughts.append(answer)
+            answer = ""
+        elif marker in CALL_MARKERS or marker.startswith("`"):
+            closing = re.escape(CALL_MARKERS[marker]) if marker in CALL_MARKERS else f"{marker}`*"
+            _, position = _find_end(text, position, closing)
+            answer += text[match.start() : position]
+        else:
+            answer += marker
+    if not thoughts:
+        return "", text
+    return "\n\n".join(thought.strip() for thought in thoughts).strip(), (answer + text[position:]).strip()
+
+
+def _is_between_blocks(answer: str) -> bool:
+    """Return whether the answer so far ends where a section can begin: at a line's start, or after a block."""
+    tail = answer[-80:].rstrip(" \t")
+    return not tail or tail.endswith(("\n", "```", *CALL_MARKERS.values()))
+
+
+def _find_end(text: str, start: int, closing: str) -> tuple[int, int]:
+    """Return the span of the first match of the pattern `closing` from `start`, or else the text's end."""
+    match = re.compile(closing).search(text, start)
+    return match.span() if match else (len(text), len(text))

@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,13 @@ from tokenizers import Tokenizer
 
 from sandgym.errors import ConfigError
 from sandgym.policy.rendering.openai_format import to_openai_message
-from sandgym.records import Message, ToolSpec
+from sandgym.policy.rendering.reasoning import REASONING_MARKERS, find_open_marker
+from sandgym.records import Message, ToolCall, ToolSpec
 
 if TYPE_CHECKING:
-    from sandgym.policy.rendering.tool_calls import ToolCallParser
+    from sandgym.policy.rendering.tool_formats import ToolFormat
 
+STORED_SETTINGS = "sandgym"  # the key in a checkpoint's tokenizer_config.json
 # Marks placeholders and escapes in the text that a template renders. Random, so that no command's output can forge it.
 SENTINEL = f"x{secrets.token_hex(8)}x"
 
@@ -40,7 +42,7 @@ class Template:
 
     stop: frozenset[int]
     """All tokens that end a reply."""
-    end: int
+    end_of_turn_id: int
     """The stop token that the template itself puts after a reply, or failing that the end-of-sequence token."""
 
     def __init__(
@@ -51,9 +53,11 @@ class Template:
             raise ConfigError(f"model: {tokenizer.name_or_path} has no chat template; use an instruction-tuned variant")
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ConfigError(f"model: {tokenizer.name_or_path} has no tokenizer.json")
-        self._tokenizer = tokenizer
-        self._options = options
-        self._renderer_name = renderer
+        self.tokenizer = tokenizer
+        stored = tokenizer.init_kwargs.get(STORED_SETTINGS, {})
+        self.options = {**stored.get("template_options", {}), **options}
+        self.renderer: str = stored.get("renderer", "auto") if renderer == "auto" else renderer
+        self.stored_tool_format: str | None = stored.get("tool_format")
 
         # Control tokens are all added tokens, such as <think>. Some of them, such as <|im_end|>, are also special.
         controls = {id_: token for id_, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
@@ -71,19 +75,21 @@ class Template:
         except TemplateError:
             self._has_system_role = False
 
-        candidates = (*stop, tokenizer.eos_token_id, self._find_end_of_turn_token())
+        end_of_turn_id = self._find_end_of_turn_token()
+        self._closes_replies = end_of_turn_id is not None  # GLM's does not: the next role's token ends a reply
+        candidates = (*stop, tokenizer.eos_token_id, end_of_turn_id)
         stop_ids = [token for token in candidates if token is not None]
         if not stop_ids:
             raise ConfigError(f"model: {tokenizer.name_or_path} has no token that ends a reply")
         self.stop = frozenset(stop_ids)
         self.end_of_turn_id = stop_ids[-1]
 
-        if renderer != "auto":
-            _ = self.tool_call_parser  # so that a renderer which does not fit the model is refused now
+        if self.renderer != "auto":
+            _ = self.tool_format  # so that a renderer which does not fit the model is refused now
 
     def _find_end_of_turn_token(self) -> int | None:
         """Return the special token that the template puts right after a reply, if there is one."""
-        model = self._tokenizer.name_or_path
+        model = self.tokenizer.name_or_path
         try:
             text = self.render([Message("user", "a"), Message("assistant", SENTINEL)], add_generation_prompt=False)
         except TemplateError as error:
@@ -94,11 +100,28 @@ class Template:
         return self._control_ids[match[0]] if match else None
 
     @cached_property
-    def tool_call_parser(self) -> "ToolCallParser":
-        """The encoder and parser for conversations that have tools."""
-        from sandgym.policy.rendering.tool_calls import make_tool_call_parser
+    def tool_format(self) -> "ToolFormat":
+        """How conversations that have tools are encoded and parsed."""
+        from sandgym.policy.rendering.format_detection import make_tool_format
 
-        return make_tool_call_parser(self, self._tokenizer, self._renderer_name, self._options)
+        return make_tool_format(self)
+
+    @cached_property
+    def stop_with_tools(self) -> frozenset[int]:
+        """`stop`, and the tokens that end a reply with calls, which not every generation config lists."""
+        stop_tokens = self.tool_format.parser.stop_tokens
+        return self.stop | {self._control_ids[token] for token in stop_tokens if token in self._control_ids}
+
+    @cached_property
+    def answer_prefix(self) -> str:
+        """What a reply with no reasoning must begin with, such as the end of a section that the prompt opens."""
+        question = Message("user", "a")
+        prompt = self.render([question])
+        conversation = self.render([question, Message("assistant", SENTINEL)], add_generation_prompt=False)
+        before_answer = conversation.partition(SENTINEL)[0]
+        if before_answer.startswith(prompt):
+            return before_answer.removeprefix(prompt)
+        return REASONING_MARKERS.get(find_open_marker(prompt), "")
 
     def encode_conversation(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Encoded:
         """Encode a whole conversation, up to where the next reply begins."""
@@ -107,37 +130,53 @@ class Template:
             messages = [merged, *messages[2:]]
         return self.encode_escaped(self.render(messages, tools))
 
-    def bridge(self, reply: Sequence[int], messages: Sequence[Message]) -> Encoded | None:
-        """Encode the `messages` that follow a sampled `reply`, up to where the next reply begins.
+    def bridge(
+        self,
+        reply: Sequence[int],
+        messages: Sequence[Message],
+        tools: Sequence[ToolSpec] = (),
+        calls: Sequence[ToolCall] = (),
+    ) -> Encoded | None:
+        """Encode the `messages` that follow a sampled `reply`, which made `calls`, up to where the next reply begins.
 
         The text is cut from a placeholder conversation. Rendering the real one would rewrite earlier replies, since
         many templates drop their reasoning. Returns None if the template does not show replies verbatim.
         """
         placeholder = f"{SENTINEL}reply"
-        conversation = [Message("user", "a"), Message("assistant", placeholder), *messages]
-        text = self.render(conversation).partition(placeholder)[2]
-        if not text:
+        stand_in_calls = tuple(replace(call, arguments=json.dumps({"a": placeholder})) for call in calls)
+        stand_in = Message("assistant", "" if calls else placeholder, stand_in_calls)
+        _, is_shown, text = self.render([Message("user", "a"), stand_in, *messages], tools).rpartition(placeholder)
+        stop = self.stop_with_tools if tools or calls else self.stop
+        if calls:  # the rest of the last call is in the reply too
+            ends = (match for match in self._control_pattern.finditer(text) if self._control_ids[match[0]] in stop)
+            text = text[next((match.start() for match in ends), len(text)) :]
+        if not (is_shown and text):
             return None
-        stop_text = self.decode(reply[-1:]) if reply and reply[-1] in self.stop else ""
-        if stop_text and text.lstrip().startswith(stop_text):  # the reply already has this token, so leave it out
-            encoded = self.encode_escaped(text.lstrip())
-            return Encoded(encoded.ids[1:], encoded.text[len(stop_text) :])
+
+        first_token = self._control_pattern.match(text.lstrip())
+        if first_token and reply and reply[-1] in stop:
+            first_id = self._control_ids[first_token[0]]
+            # gpt-oss, for one, ends a reply with another token than its template puts after earlier ones.
+            closes_reply = self._closes_replies and (first_id == self.end_of_turn_id or not calls)
+            if first_id == reply[-1] or closes_reply:  # the reply already has its closing token
+                encoded = self.encode_escaped(text.lstrip())
+                return Encoded(encoded.ids[1:], encoded.text[first_token.end() :])
         return self.encode_escaped(text)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Encode trusted text, in which the text of a control token becomes that token."""
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode tokens verbatim, special ones included."""
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), *, add_generation_prompt: bool = True
     ) -> str:
         """Apply the chat template. The result may hold escapes, so encode it with `encode_escaped`."""
-        options = {**self._options, "tools": list(tools)} if tools else self._options
-        text = self._tokenizer.apply_chat_template(
+        options = {**self.options, "tools": list(tools)} if tools else self.options
+        text = self.tokenizer.apply_chat_template(
             self.escape_messages(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **options
         )
         return str(text)

@@ -38,6 +38,8 @@ class TokenData:
     sampler_logprobs: Tensor
     versions: Tensor
     """The policy version that sampled the token."""
+    replies: Tensor
+    """The index of the token's reply in its trajectory, where replies are in the order that they were sampled."""
     old_logprobs: Tensor
     """The learner's, before the step's first update. In `prepare` they are NaN, unless they are a required score."""
     reference_logprobs: Tensor | None = None
@@ -67,6 +69,8 @@ class LossOutputs:
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    importance_weights: Tensor | float = 1.0
+    """What `loss` was weighted by to correct for the sampler. The KL penalty is weighted alike."""
 
 
 class Algorithm(ABC):
@@ -90,6 +94,10 @@ class Algorithm(ABC):
     @property
     def required_scores(self) -> set[Score]:
         return set()
+
+    def list_warnings(self) -> list[str]:
+        """Describe each setting that is accepted, but cannot do what it says."""
+        return []
 
     def select_episodes(self, group: Group) -> list[Episode]:
         """Choose the episodes to train on. If there are none, the scheduler may draw another group."""

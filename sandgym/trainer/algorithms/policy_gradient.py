@@ -22,6 +22,17 @@ class PolicyGradient(Algorithm):
             scores.add("sequence_log_ratio")
         return scores
 
+    def list_warnings(self) -> list[str]:
+        keys = [
+            key for key in ("loss.policy", "loss.clip", "loss.clip_high", "ppo.value_clip") if self.config.changed(key)
+        ]
+        if not keys or self.config.learner.updates_per_step > 1:
+            return []
+        return [
+            f"{', '.join(keys)}: with one update a step the ratio is always 1, so nothing is ever clipped; "
+            "set learner.mini_batches or learner.epochs to 2 or more"
+        ]
+
     def prepare(self, tokens: TokenData) -> TokenData:
         if self.config.rho.level == "token":
             return tokens
@@ -41,7 +52,7 @@ class PolicyGradient(Algorithm):
             "rho_cut_fraction": is_truncated,
             "rho_gap": (tokens.old_logprobs - tokens.sampler_logprobs).abs(),
         }
-        return LossOutputs(rho * surrogate.loss, surrogate.metrics | metrics)
+        return LossOutputs(rho * surrogate.loss, surrogate.metrics | metrics, importance_weights=rho)
 
     def _surrogate_loss(self, inputs: LossInputs) -> LossOutputs:
         config = self.config.loss

@@ -21,12 +21,14 @@ class PPO(PolicyGradient):
         assert tokens.old_values is not None
         config = self.config.ppo
         lengths = tokens.sequence.unique_consecutive(return_counts=True)[1].tolist()
-        per_token: list[float] = []
-        for rewards, values in zip(
-            tokens.rewards.cpu().split(lengths), tokens.old_values.cpu().split(lengths), strict=True
-        ):
-            per_token += gae(rewards[-1].item(), values.tolist(), config.gamma, config.lam)
-        advantages = tokens.old_values.new_tensor(per_token)
+        advantages = tokens.old_values.clone()
+        start = 0
+        for length in lengths:
+            # Tokens come row by row, but a main agent's row may have a sub-agent's replies between its own.
+            index = start + tokens.replies[start : start + length].argsort(stable=True)
+            per_token = gae(tokens.rewards[start].item(), tokens.old_values[index].tolist(), config.gamma, config.lam)
+            advantages[index] = advantages.new_tensor(per_token)
+            start += length
         returns = advantages + tokens.old_values
         return replace(super().prepare(tokens), advantages=losses.whiten(advantages), returns=returns)
 
@@ -36,7 +38,8 @@ class PPO(PolicyGradient):
         config = self.config.ppo
         policy = super().loss(inputs)
         value_loss = losses.value_loss(inputs.values, tokens.old_values, tokens.returns, config.value_clip)
-        return LossOutputs(policy.loss + config.value_weight * value_loss, policy.metrics | {"value_loss": value_loss})
+        loss = policy.loss + config.value_weight * value_loss
+        return replace(policy, loss=loss, metrics=policy.metrics | {"value_loss": value_loss})
 
     def batch_metrics(self, tokens: TokenData) -> dict[str, float]:
         """Compute the share of the returns' variance that the critic explains."""

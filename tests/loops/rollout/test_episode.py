@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sandgym.agents.bash import CUT_OFF, NO_COMMAND, BashAgent, parse_command
 from sandgym.loops.rollout.job import Job
+from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Message, Turn
 
 
@@ -35,7 +36,7 @@ def ending(episode):
     ],
 )
 def test_the_command_in_a_reply(reply, command):
-    assert parse_command(reply) == command
+    assert parse_command(split_reasoning(reply)[1]) == command
 
 
 @given(

@@ -7,24 +7,28 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from sandgym.errors import ConfigError, EngineError, RunError
+from sandgym.policy.attention.interface import install_tree_attention, supports_tree_attention
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.engines.embedded.onednn import PackedLinear, pack_linear_layers
+from sandgym.policy.engines.embedded.padded import PaddedDecoder
 from sandgym.policy.engines.embedded.sequence import Sequence
-from sandgym.policy.engines.embedded.sequential import SequentialDecoder
 from sandgym.policy.engines.embedded.tree import TreeDecoder
-from sandgym.policy.models import Model, supports_tree_mask
-from sandgym.policy.weight_sync import Probe, Weights
+from sandgym.policy.models import Model, count_kv_cache_bytes
+from sandgym.policy.weight_sync import Probe, ProbeResult, Weights
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CACHE_MB = 1024
 MAX_CACHE_TOKENS = 2**20
+GPU_BYTES_PER_SECOND = 1e12  # roughly what a data-centre GPU moves in this engine's small kernels
+GPU_CACHE_PASSES = 12  # how often a decode step moves the cache: it is gathered, repeated for each head, and read
 INVALID_VERSION = -1  # after a failed load, so that nothing samples from half-loaded weights
 
 
@@ -34,6 +38,7 @@ class _WeightUpdate:
 
     tensors: Iterable[tuple[str, Tensor]]
     version: int
+    probes: list[Sequence]
     loaded: Future[None] = field(default_factory=Future)
 
 
@@ -45,21 +50,20 @@ class EmbeddedEngine:
     """
 
     def __init__(self, model: Model, context: int, cache_mb: int | None = None) -> None:
+        install_tree_attention(model)
         self._model = model
         self._capacity = _compute_cache_capacity(model, context, cache_mb)
         self._parameter_names = [name for name, _ in model.named_parameters()]
-        self._decoder: TreeDecoder | SequentialDecoder
+        self._decoder: TreeDecoder | PaddedDecoder
         self._packed_layers: dict[str, list[PackedLinear]] = {}
-        if supports_tree_mask(model):
+        if supports_tree_attention(model):
             self._decoder = TreeDecoder(model, self._capacity)
             self._packed_layers = pack_linear_layers(model)
         else:
-            log.warning(
-                "this %s model cannot use a tree attention mask, so the embedded engine decodes one sequence at a "
-                "time, which is slow; consider engine=vllm",
-                model.config.model_type,
-            )
-            self._decoder = SequentialDecoder(model, self._capacity)
+            self._decoder = PaddedDecoder(model, self._capacity)
+        if model.device.type == "cuda":
+            log.warning(_describe_gpu_cost(model, context, self._capacity))
+        self._last_probe: ProbeResult | None = None
         self._version = 0
 
         # The inbox is the only way to the engine's thread, and None stops it. Only that thread touches the two queues.
@@ -80,17 +84,28 @@ class EmbeddedEngine:
     async def sync(self, weights: Weights, version: int, probe: Probe) -> float:
         """Load the trainer's weights and return the log-prob gap on `probe`. See `Sampler.sync`."""
         try:
-            await self.load_weights(weights.tensors(), version)
-            return await probe.verify(self.generate)
+            completions = await self.load_weights(weights.tensors(), version, probe.requests)
+            self._last_probe = probe.verify(completions, self._last_probe)
         except EngineError as error:
             raise RunError(f"the engine did not take version {version}: {error}") from error
+        return self._last_probe.gap
 
-    async def load_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Replace the weights. Earlier requests finish on the old ones, and later ones start with an empty cache."""
-        update = _WeightUpdate(tensors, version)
+    def yield_to_learner(self) -> AbstractAsyncContextManager[None]:
+        """Do nothing: this engine's memory is its own. See `Sampler.yield_to_learner`."""
+        return nullcontext()
+
+    async def load_weights(
+        self, tensors: Iterable[tuple[str, Tensor]], version: int, probes: Iterable[Request] = ()
+    ) -> list[Completion]:
+        """Replace the weights. Earlier requests finish on the old ones, and later ones start with an empty cache.
+
+        Returns the replies to `probes`, which run first, in a batch of their own.
+        """
+        update = _WeightUpdate(tensors, version, [Sequence(request) for request in probes])
         update.loaded.set_running_or_notify_cancel()  # a load cannot be cancelled half-way
         self._inbox.put(update)
         await asyncio.wrap_future(update.loaded)
+        return [sequence.result.result() for sequence in update.probes]
 
     def close(self) -> None:
         """Stop the engine's thread, and fail all unfinished requests."""
@@ -160,6 +175,9 @@ class EmbeddedEngine:
             update.loaded.set_exception(EngineError(f"new weights did not load: {error}"))
         else:
             self._version = update.version
+            self._running = list(update.probes)
+            while self._running:
+                self._decode_step()
             update.loaded.set_result(None)
 
     def _copy_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -180,12 +198,7 @@ class EmbeddedEngine:
 
 def _compute_cache_capacity(model: Model, context: int, cache_mb: int | None) -> int:
     """Return how many tokens the KV cache holds, which is at least one context."""
-    hf_config = model.config.get_text_config()
-    heads = getattr(hf_config, "num_attention_heads", 1)
-    kv_heads = getattr(hf_config, "num_key_value_heads", None) or heads
-    head_dim = getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads
-    bytes_per_token = 2 * hf_config.num_hidden_layers * kv_heads * head_dim * model.dtype.itemsize
-
+    bytes_per_token = count_kv_cache_bytes(model.config, model.dtype)
     if cache_mb is not None:
         cache_bytes = cache_mb * 2**20
     elif model.device.type == "cuda":
@@ -199,3 +212,15 @@ def _compute_cache_capacity(model: Model, context: int, cache_mb: int | None) ->
             "raise it, or lower limits.context"
         )
     return max(context, min(tokens, MAX_CACHE_TOKENS))
+
+
+def _describe_gpu_cost(model: Model, context: int, capacity: int) -> str:
+    """Say what this engine will cost on a GPU, by an estimate from the bytes that a decode step moves."""
+    sequences = capacity // context
+    cache_bytes = sequences * context * count_kv_cache_bytes(model.config, model.dtype)
+    step_bytes = model.num_parameters() * model.dtype.itemsize + GPU_CACHE_PASSES * cache_bytes
+    return (
+        f"the embedded engine is slow on a GPU: its cache holds {sequences} episodes of {context} tokens, and at that "
+        f"length it will sample about {sequences * GPU_BYTES_PER_SECOND / step_bytes:.0f} tokens a second in all. "
+        "vLLM is many times faster: see `make cuda-vllm`"
+    )

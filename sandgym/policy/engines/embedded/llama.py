@@ -4,21 +4,13 @@ A decode step has few tokens, so the overhead of each call outweighs its arithme
 called by `forward`, which skips the hook machinery. The weights are the transformers model's own.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from sandgym.policy.attention import attend
+from sandgym.policy.attention.interface import TreeAttention, read_window
+from sandgym.policy.attention.kernels import AttentionOptions
 from sandgym.policy.models import Model
-
-WriteAndGather = Callable[[int, Tensor], Tensor]
-"""Given a layer's index, writes its new keys and values to the KV cache and gathers those that the mask covers.
-
-Keys and values are concatenated along the heads: [tokens, 2 * kv_heads, head_dim] in, [keys, 2 * kv_heads, head_dim]
-out.
-"""
 
 
 def is_llama_like(model: Model) -> bool:
@@ -27,11 +19,11 @@ def is_llama_like(model: Model) -> bool:
 
 
 def compute_llama_logits(
-    model: Model, ids: Tensor, positions: Tensor, mask: Tensor, write_and_gather: WriteAndGather, output_rows: Tensor
+    model: Model, ids: Tensor, positions: Tensor, tree_attention: TreeAttention, output_rows: Tensor
 ) -> Tensor:
     """Run new tokens through the model, and return float32 logits [outputs, vocab] at `output_rows` [outputs].
 
-    `ids` and `positions` are [tokens], and `mask` is additive, [1, 1, tokens, keys].
+    `ids` and `positions` are [tokens].
     """
     backbone = model.model
     hf_config = model.config
@@ -62,10 +54,9 @@ def compute_llama_logits(
         queries_keys = torch.cat([queries, keys], 1)  # [tokens, heads + kv_heads, head_dim]
         queries_keys = (queries_keys * cos).addcmul_(queries_keys.roll(half_dim, -1), sin)
 
-        keys_values = write_and_gather(layer_index, torch.cat([queries_keys[:, heads:], values], 1))
-        keys, values = keys_values.transpose(0, 1)[None].chunk(2, 1)  # each [1, kv_heads, keys, head_dim]
-        queries = queries_keys[None, :, :heads].transpose(1, 2)  # [1, heads, tokens, head_dim]
-        attended = attend(queries, keys, values, mask)  # [1, heads, tokens, head_dim]
+        queries, keys = queries_keys.transpose(0, 1)[None].split([heads, kv_heads], 1)  # [1, heads, tokens, head_dim]
+        options = AttentionOptions(window=read_window(hf_config, layer_index))
+        attended = tree_attention.attend(attention, queries, keys, values.transpose(0, 1)[None], options)
         hidden += attention.o_proj.forward(attended[0].transpose(0, 1).reshape(tokens, -1))
 
         mlp = layer.mlp

@@ -10,19 +10,23 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from sandgym.policy.models import Model, cpu_supports_bfloat16
+from sandgym.policy.models import Model
+from sandgym.policy.precision import Float32Head, WideLinear, pick_matmul_dtype
 
 log = logging.getLogger(__name__)
 
 TYPICAL_BATCH_SIZE = 8  # a hint for oneDNN's choice of layout
+PACKABLE_LAYERS = torch.nn.Linear, WideLinear, Float32Head
 
 
 class PackedLinear(torch.nn.Module):
     """An inference-only replacement for `torch.nn.Linear`. `weight` is [out_features, in_features]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, float32_output: bool = False) -> None:
         super().__init__()
         self.bias = bias
+        self._output_dtype = torch.float32 if float32_output else weight.dtype
+        self._matmul_dtype = pick_matmul_dtype(self._output_dtype, weight.device)
         self._shape = weight.shape
         self._dtype = weight.dtype
         self.load(weight)
@@ -31,20 +35,22 @@ class PackedLinear(torch.nn.Module):
         """Pack a new weight in place of the current one."""
         if weight.shape != self._shape:
             raise ValueError(f"a weight is {list(weight.shape)} where the model has {list(self._shape)}")
-        weight = weight.detach().to("cpu", self._dtype)
+        weight = weight.detach().to("cpu", self._dtype).to(self._matmul_dtype)
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH_SIZE)
 
     @property
     def weight(self) -> Tensor:
         """The unpacked weight, for the few architectures that read it directly."""
-        return self._packed.to_dense()  # type: ignore[no-any-return]
+        return self._packed.to_dense().to(self._dtype)  # type: ignore[no-any-return]
 
     def forward(self, input: Tensor) -> Tensor:
         """Map [..., in_features] to [..., out_features]."""
         if not input.numel():  # a step that only prefills asks the output layer for no logits
             return input.new_empty(*input.shape[:-1], self._shape[0])
-        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, self._packed, self.bias, "none", [], "")
-        return output
+        input = input.to(self._matmul_dtype)
+        bias = None if self.bias is None else self.bias.to(self._matmul_dtype)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, self._packed, bias, "none", [], "")
+        return output.to(self._output_dtype)
 
 
 def pack_linear_layers(model: Model) -> dict[str, list[PackedLinear]]:
@@ -55,22 +61,21 @@ def pack_linear_layers(model: Model) -> dict[str, list[PackedLinear]]:
     if not (_hardware_supports_packing(model) and _torch_supports_packing(model.dtype)):
         return {}
     weight_names = {id(weight): name for name, weight in model.named_parameters()}
-    linear_paths = [path for path, layer in model.named_modules() if type(layer) is torch.nn.Linear]
+    linear_paths = [path for path, layer in model.named_modules() if type(layer) in PACKABLE_LAYERS]
     packed_layers = defaultdict(list)
     for path in linear_paths:
         layer = model.get_submodule(path)
-        packed = PackedLinear(layer.weight, layer.bias)
+        packed = PackedLinear(layer.weight, layer.bias, float32_output=type(layer) is Float32Head)
         model.set_submodule(path, packed)
         packed_layers[weight_names[id(layer.weight)]].append(packed)
     return dict(packed_layers)
 
 
 def _hardware_supports_packing(model: Model) -> bool:
-    """Return whether the model is on an x86 CPU for which oneDNN has kernels in the model's dtype."""
+    """Return whether the model is on an x86 CPU for which oneDNN has kernels."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and (model.dtype == torch.float32 or cpu_supports_bfloat16())
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _torch_supports_packing(dtype: torch.dtype) -> bool:

@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from sandgym.policy.attention import additive_mask
+from sandgym.policy.attention.interface import make_tree_inputs
+from sandgym.policy.engines.embedded.kv_pool import KVPool
 from sandgym.policy.engines.embedded.llama import compute_llama_logits, is_llama_like
 from sandgym.policy.engines.embedded.sequence import Distribution, Sequence
-from sandgym.policy.models import Model, find_cache_argument, logits_at
+from sandgym.policy.models import Model, logits_at
 
 MAX_PREFILL_TOKENS = 512  # per step, so that replies in flight keep moving
 MAX_FINISHED_PATHS = 4096
@@ -62,38 +62,13 @@ _DistributionKey = tuple[_Node, float]
 """The last node of a prefix, and a temperature."""
 
 
-class _KVPool(DynamicCache):  # type: ignore[misc]
-    """The keys and values of all nodes. Set `write_slots` and `read_slots` before each forward pass."""
-
-    write_slots: Tensor  # [tokens]: where the new tokens' keys and values go
-    read_slots: Tensor  # [keys]: the slots that the mask's columns stand for
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self._capacity = capacity
-        self._buffers: dict[object, Tensor] = {}  # each [capacity, heads, head_dim]
-
-    def write_and_gather(self, buffer_name: object, states: Tensor) -> Tensor:
-        """Write `states` [tokens, heads, head_dim] to a buffer, and return its read slots [keys, heads, head_dim]."""
-        if buffer_name not in self._buffers:
-            self._buffers[buffer_name] = states.new_empty(self._capacity, *states.shape[1:])
-        return self._buffers[buffer_name].index_copy_(0, self.write_slots, states).index_select(0, self.read_slots)
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """Implement transformers' cache: [1, kv_heads, tokens, head_dim] in, [1, kv_heads, keys, head_dim] out."""
-        all_keys = self.write_and_gather((layer, "keys"), keys[0].transpose(0, 1))
-        all_values = self.write_and_gather((layer, "values"), values[0].transpose(0, 1))
-        return all_keys.transpose(0, 1)[None], all_values.transpose(0, 1)[None]
-
-
 class TreeDecoder:
     """Decodes all running sequences in one forward pass per step, on a cache of `capacity` tokens."""
 
     def __init__(self, model: Model, capacity: int) -> None:
         self._model = model
         self._capacity = capacity
-        self._pool = _KVPool(capacity)
-        self._cache_argument = find_cache_argument(model)
+        self._pool = KVPool(capacity, model.device)
         self._is_llama_like = is_llama_like(model)
         bytes_per_distribution = torch.float32.itemsize * model.get_input_embeddings().num_embeddings
         self._max_distributions = max(1, DISTRIBUTION_CACHE_BYTES // bytes_per_distribution)
@@ -189,34 +164,16 @@ class TreeDecoder:
         def to_tensor(indices: Any) -> Tensor:
             return torch.as_tensor(indices, dtype=torch.long, device=model.device)
 
-        read_slots, visible = self._build_mask(batch)
-        self._pool.write_slots = to_tensor([node.slot for node in batch])
-        self._pool.read_slots = to_tensor(read_slots)
+        self._pool.start_pass([slots for _, slots in batch.values()])
         row_by_node = {node: row for row, node in enumerate(batch)}
         output_rows = to_tensor([row_by_node[node] for node in output_nodes])  # [outputs]
         ids = to_tensor([token for token, _ in batch.values()])  # [tokens]
         positions = to_tensor([len(slots) - 1 for _, slots in batch.values()])  # [tokens]
-        mask = additive_mask(torch.from_numpy(visible).to(model.device), model.dtype)  # [1, 1, tokens, keys]
-
         if self._is_llama_like:
-            logits = compute_llama_logits(model, ids, positions, mask, self._pool.write_and_gather, output_rows)
+            logits = compute_llama_logits(model, ids, positions, self._pool, output_rows)
         else:
-            inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
-            logits = logits_at(model, output_rows, **inputs, use_cache=True, **{self._cache_argument: self._pool})
+            logits = logits_at(model, output_rows, **make_tree_inputs(ids, positions, self._pool))[0]
         return dict(zip(output_nodes, logits, strict=True))
-
-    def _build_mask(self, batch: _Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slots [keys] that any node of `batch` attends to, and a boolean mask [tokens, keys] over them."""
-        is_read = np.zeros(self._capacity, bool)
-        for _, slots in batch.values():
-            is_read[slots] = True
-        read_slots = is_read.nonzero()[0]
-        column_by_slot = np.empty(read_slots.max(initial=0) + 1, np.int64)
-        column_by_slot[read_slots] = np.arange(len(read_slots))
-        visible = np.zeros((len(batch), len(read_slots)), bool)
-        for row, (_, slots) in enumerate(batch.values()):
-            visible[row, column_by_slot[slots]] = True
-        return read_slots, visible
 
     def _evict_if_needed(self, sequences: list[Sequence]) -> None:
         """If this step could run out of slots, free all but those of `sequences` and of the newest finished paths."""

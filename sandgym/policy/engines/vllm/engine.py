@@ -1,87 +1,138 @@
-"""Sampling on several vLLM replicas, and keeping their weights in sync."""
+"""Sampling on several vLLM replicas, keeping their weights in sync, and bringing back those that fail.
+
+    live --- it dies, hangs or has other weights ---> lost --- restarted, checked and synced ---> live
+                                                        +--- too many restarts, or unfit ---> retired
+
+Requests wait while no replica is live and one is lost. The run stops when all are retired.
+"""
 
 import asyncio
 import logging
-import shutil
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
-from sandgym.errors import ConfigError, EngineError, RunError, unwrap_exception_group
+import torch
+
+from sandgym.errors import EngineError, RunError, SandgymError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.engines.http import ServerError
-from sandgym.policy.engines.vllm import launch, nccl
-from sandgym.policy.engines.vllm.replica import DEFAULT_VERSION_LABEL, Replica
-from sandgym.policy.engines.vllm.transports import FolderTransport, LoraTransport, Transport
+from sandgym.policy.engines.vllm.launch import ServerRequirements
+from sandgym.policy.engines.vllm.replica import DEFAULT_VERSION_LABEL, Replica, ReplicaState, WrongVersion
+from sandgym.policy.engines.vllm.transports import Transport
+from sandgym.policy.engines.vllm.watchdog import wait_for_stall
 from sandgym.policy.rendering.template import Template
 from sandgym.policy.weight_sync import Probe, Weights
-from sandgym.utils.owner import is_dead, owner_label
 from sandgym.utils.processes import error_tail
 from sandgym.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
-SCRATCH_PREFIX = "sandgym-vllm-"
-HEALTH_CHECK_TIMEOUT_SECONDS = 5
-RELEASE_TIMEOUT_SECONDS = 5
+RELEASE_TIMEOUT_SECONDS = 10
+POLL_SECONDS = 1
+MAX_FAILED_REQUESTS = 8  # in a row, on a server that still calls itself healthy
+
+
+class _ReplicaLost(EngineError):
+    """A request failed because its server did."""
 
 
 class VllmEngine:
-    """Routes requests to the live replicas, and coordinates each weight sync."""
+    """Routes requests to the live replicas, and coordinates weight syncs and recoveries."""
 
-    def __init__(self, replicas: list[Replica], transport: Transport) -> None:
+    def __init__(
+        self,
+        replicas: list[Replica],
+        transport: Transport,
+        config: VllmConfig,
+        requirements: ServerRequirements,
+        template: Template,
+    ) -> None:
         self.replicas = replicas
         self._transport = transport
-        self._last_drop_reason = ""
-        # Cleared from before a pause until the new weights are verified, so nothing samples from unverified ones.
-        self._accepting_requests = asyncio.Event()
-        self._accepting_requests.set()
-        self._in_flight: set[asyncio.Future[None]] = set()
+        self._config = config
+        self._requirements = requirements
+        self._template = template
+        self._last_failure = ""
+        self._changed = asyncio.Event()  # wakes `_wait_until`
+
+        self._holds_requests = False  # from before a pause until the new weights are verified
+        self._staged: tuple[int, Probe] | None = None  # the version that the transport can load, and its probe
+        self._learner_is_ahead = False  # of what is staged, which for NCCL is the learner's own tensors
+        self._weights_lock = asyncio.Lock()  # held while weights are staged or loaded
+        self._supervisors = [asyncio.create_task(self._supervise(replica)) for replica in replicas]
 
     async def generate(self, request: Request) -> Completion:
-        """Sample a reply on the episode's replica, and drop that replica if it fails."""
-        while not self._accepting_requests.is_set():
-            await self._accepting_requests.wait()
-        # Rendezvous hashing keeps an episode with its cache, and moves only a lost replica's episodes.
-        replica = max(self._require_live_replicas(), key=lambda replica: derive_seed(request.episode, replica.url))
-        finished = asyncio.get_running_loop().create_future()
-        self._in_flight.add(finished)
+        """Sample a reply on the episode's replica. If that is lost meanwhile, the request is sent once more."""
         try:
-            return await replica.generate(request)
-        except ServerError as error:
-            if error.status not in (400, 429):  # those are about the request, and not the server
-                await self._drop(replica, str(error), permanently=False)
-            raise
-        finally:
-            self._in_flight.remove(finished)
-            finished.set_result(None)
+            return await self._generate_once(request)
+        except _ReplicaLost:
+            return await self._generate_once(request)
 
     async def sync(self, weights: Weights, version: int, probe: Probe) -> float:
         """Load the weights on every replica, and return the largest gap on `probe`. See `Sampler.sync`."""
-        await self._transport.stage(weights, version)
-        self._accepting_requests.clear()
-        if self._in_flight:
-            await asyncio.wait(self._in_flight)
-        gaps = await asyncio.gather(*(self._sync_replica(replica, version, probe) for replica in self.replicas))
-        self._accepting_requests.set()
-        self._require_live_replicas()
-        return max(gap for gap in gaps if gap is not None)
+        async with self._weights_lock:
+            await self._transport.stage(weights, version)
+            self._staged = version, probe
+            self._learner_is_ahead = False
+            async with self._holding_requests():
+                await asyncio.gather(*map(self._sync_replica, self._list("live")))
+        await self._wait_until(self._can_sample)
+        return max(replica.last_probe.gap for replica in self._list("live") if replica.last_probe)
+
+    @asynccontextmanager
+    async def yield_to_learner(self) -> AsyncIterator[None]:
+        """Put the servers to sleep, if they are set to. Recoveries then wait for the next sync."""
+        async with self._weights_lock:
+            self._learner_is_ahead = True
+        if not self._requirements.sleeps:
+            yield
+            return
+        async with self._holding_requests():
+            await self._post_to_all("/sleep?level=1")  # the weights go to the CPU, and the KV cache is dropped
+            yield
+            torch.cuda.empty_cache()
+            await self._post_to_all("/wake_up")
 
     async def close(self) -> None:
-        """Undo what the transport set up on each server, as far as it responds."""
+        """Stop supervising, and undo what the transport set up on each server, as far as it responds."""
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.wait(self._supervisors)
         for replica in self.replicas:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RELEASE_TIMEOUT_SECONDS):
-                    await self._transport.release(replica)
+            await self._release(replica)
 
-    async def _sync_replica(self, replica: Replica, version: int, probe: Probe) -> float | None:
-        """Sync one replica, with one retry. Returns its gap on `probe`, or None if it is not live afterwards."""
-        if replica.state == "retired":
-            return None
-        if replica.state == "lost" and not await _is_healthy(replica):
-            return None
+    async def _generate_once(self, request: Request) -> Completion:
+        await self._wait_until(self._can_sample)
+        # Rendezvous hashing keeps an episode with its cache, and moves only a lost replica's episodes.
+        replica = max(self._list("live"), key=lambda replica: derive_seed(request.episode, replica.url))
+        replica.request_count += 1
+        try:
+            completion = await replica.generate(request)
+        except ServerError as error:
+            if not await _has_failed(replica, error):  # the fault is this request's, so only its episode aborts
+                raise
+            self._set_state(replica, "lost", str(error))
+            raise _ReplicaLost(str(error)) from None
+        finally:
+            replica.request_count -= 1
+            self._changed.set()
+        replica.restarts = 0
+        replica.failed_requests = 0
+        return completion
+
+    async def _sync_replica(self, replica: Replica) -> None:
+        try:
+            await self._load_staged(replica)
+        except EngineError as error:
+            # One of the user's that is well, and still refuses twice, is set up wrongly.
+            is_unfit = not replica.process and replica.state == "live" and await replica.is_healthy()
+            self._set_state(replica, "retired" if is_unfit else "lost", str(error))
+
+    async def _load_staged(self, replica: Replica) -> None:
+        """Give a replica the staged weights and check it on their probe, with one retry. Raises EngineError."""
+        assert self._staged
+        version, probe = self._staged
         for is_last_attempt in (False, True):
             try:
                 await replica.pause()
@@ -89,119 +140,152 @@ class VllmEngine:
                 await replica.set_version_label(str(version))
                 await replica.resume()
                 replica.version = version
-                gap = await probe.verify(replica.generate)
+                # One by one, since rounding depends on how requests happen to be batched.
+                replies = [await replica.generate(request, is_probe=True) for request in probe.requests]
+                replica.last_probe = probe.verify(replies, replica.last_probe)
+                return
             except (EngineError, OSError, LookupError) as error:
-                if not await _is_healthy(replica):
-                    await self._drop(replica, str(error), permanently=False)
-                    return None
-                await self._restore_original_model(replica)
-                if is_last_attempt:
-                    reason = f"{replica.url} did not take version {version}: {error} ({self._transport.failure_hint})"
-                    await self._drop(replica, reason, permanently=True)
-                else:
-                    log.warning("%s did not take version %d, trying again: %s", replica.url, version, error)
-            else:
-                if replica.state == "lost":
-                    log.info("%s is back", replica.url)
-                replica.state = "live"
-                return gap
-        return None
+                problem = f"{replica.url} did not take version {version}: {error}"
+                if not await replica.is_healthy():
+                    raise EngineError(problem) from None
+                is_restored = await self._restore_original_model(replica)
+                if is_last_attempt or not is_restored:
+                    raise EngineError(f"{problem} ({self._transport.failure_hint})") from None
+                log.warning("%s; trying again", problem)
 
-    async def _restore_original_model(self, replica: Replica) -> None:
+    async def _restore_original_model(self, replica: Replica) -> bool:
         """After a failed sync, reload the model that the server started with, which is complete, and unpause it."""
-        await self._transport.release(replica)
-        label = DEFAULT_VERSION_LABEL
+        await self._release(replica)
         try:
-            await replica.pause()
-            await replica.reload(replica.original_model_path)
-        except EngineError as error:
-            label = "broken"
-            log.warning("%s could not reload its original model, and needs a restart: %s", replica.url, error)
-        with suppress(EngineError):
-            await replica.set_version_label(label)
-        with suppress(EngineError):
-            await replica.resume()
+            async with asyncio.timeout(self._config.stall_seconds):  # its workers may still wait for a broken send
+                await replica.pause()
+                await replica.reload(replica.original_model_path)
+                await replica.set_version_label(DEFAULT_VERSION_LABEL)
+                await replica.resume()
+        except (EngineError, TimeoutError) as error:
+            log.warning("%s could not reload its original model, and needs a restart: %r", replica.url, error)
+            return False
+        return True
 
-    async def _drop(self, replica: Replica, reason: str, *, permanently: bool) -> None:
-        """Stop using a replica. One that sandgym started is also shut down, so it never comes back."""
-        was_live = replica.state == "live"
-        replica.state = "retired" if permanently or replica.process else "lost"
-        if not was_live:
-            return
-        self._last_drop_reason = f"{reason}\n{error_tail(replica.log_path)}" if replica.log_path else reason
-        if any(other.state == "live" for other in self.replicas):
-            log.warning("continuing without a replica: %s", self._last_drop_reason)
+    async def _supervise(self, replica: Replica) -> None:
+        """Watch a replica while it is live, and bring it back whenever it is lost, until it is retired."""
+        while replica.state != "retired":
+            watchdog = asyncio.create_task(self._watch(replica))
+            try:
+                await self._wait_until(lambda: replica.state != "live")
+            finally:
+                watchdog.cancel()
+            while replica.state == "lost":
+                await self._try_to_recover(replica)
+
+    async def _watch(self, replica: Replica) -> None:
+        await wait_for_stall(replica, self._config.stall_seconds)
+        self._set_state(replica, "lost", f"{replica.url} has done nothing for {self._config.stall_seconds:g} s")
+
+    async def _try_to_recover(self, replica: Replica) -> None:
+        """Restart a server of our own, or wait for one of the user's, and give it the current weights."""
         if replica.process:
-            await replica.process.aclose()
+            await replica.process.stop()
+        if replica.restarts >= self._config.max_restarts:
+            self._set_state(replica, "retired", self._last_failure)
+            return
+        replica.restarts += 1
+        await self._wait_until(lambda: not replica.request_count)  # so that their errors are not taken for new ones
+        await self._release(replica)
+        try:
+            if replica.process:
+                await self._wait_until(lambda: not (self._requirements.sleeps and self._learner_is_ahead))
+                replica.url = await replica.process.start()
+            elif not await self._wait_for_return(replica):
+                self._set_state(replica, "retired", self._last_failure)
+                return
+            async with asyncio.timeout(self._config.timeout):
+                await replica.check(self._requirements, self._template)
+            await self._rejoin(replica)
+        except (SandgymError, TimeoutError) as error:
+            self._last_failure = str(error) or f"{replica.url} did not answer"
+            log.warning("a vLLM server did not come back: %s", self._last_failure)
 
-    def _require_live_replicas(self) -> list[Replica]:
-        """Return the live replicas, or raise RunError if there are none."""
-        live = [replica for replica in self.replicas if replica.state == "live"]
-        if not live:
-            raise RunError(f"no vLLM server is left. The last: {self._last_drop_reason}")
-        return live
+    async def _wait_for_return(self, replica: Replica) -> bool:
+        """Wait for one of the user's servers to answer. Gives up once no replica has been live for `timeout`."""
+        polls_left = self._config.timeout / POLL_SECONDS
+        while not await replica.is_healthy():
+            polls_left = self._config.timeout / POLL_SECONDS if self._list("live") else polls_left - 1
+            if polls_left <= 0:
+                return False
+            await asyncio.sleep(POLL_SECONDS)
+        return True
+
+    async def _rejoin(self, replica: Replica) -> None:
+        while replica.state == "lost":
+            await self._wait_until(lambda: not self._learner_is_ahead)
+            async with self._weights_lock:
+                if self._learner_is_ahead:  # it began again while this waited for the lock
+                    continue
+                if self._staged:
+                    await self._load_staged(replica)
+                self._set_state(replica, "live")
+
+    def _set_state(self, replica: Replica, state: ReplicaState, reason: str = "") -> None:
+        """Move a replica to `state`, and say so. One that stops being live fails its calls at once."""
+        if replica.state in (state, "retired"):
+            return
+        if replica.state == "live":
+            self._last_failure = f"{reason}\n{error_tail(replica.process.log_path)}" if replica.process else reason
+            replica.abort_calls()
+        replica.state = state
+        self._changed.set()
+        if state == "live":
+            log.info("%s is back", replica.url)
+        elif state == "lost":
+            action = "restarting" if replica.process else "waiting for"
+            log.warning("%s a vLLM server that failed: %s", action, self._last_failure)
+        elif self._list("live"):
+            log.warning("continuing without a replica: %s", self._last_failure)
+
+    def _list(self, state: ReplicaState) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == state]
+
+    def _can_sample(self) -> bool:
+        """Return whether a request can be sent now. Raises RunError if none ever can."""
+        if len(self._list("retired")) == len(self.replicas):
+            raise RunError(f"no vLLM server is left. The last: {self._last_failure}")
+        return bool(self._list("live")) and not self._holds_requests
+
+    async def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        while not is_ready():
+            self._changed.clear()
+            await self._changed.wait()
+
+    @asynccontextmanager
+    async def _holding_requests(self) -> AsyncIterator[None]:
+        """Wait for the requests in flight, and hold new ones until the block has succeeded."""
+        self._holds_requests = True
+        await self._wait_until(lambda: not any(replica.request_count for replica in self.replicas))
+        yield
+        self._holds_requests = False
+        self._changed.set()
+
+    async def _post_to_all(self, route: str) -> None:
+        async def post(replica: Replica) -> None:
+            try:
+                await replica.call_once(route, {})
+            except ServerError as error:
+                self._set_state(replica, "lost", str(error))
+
+        await asyncio.gather(*map(post, self._list("live")))
+
+    async def _release(self, replica: Replica) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RELEASE_TIMEOUT_SECONDS):
+                await self._transport.release(replica)
 
 
-async def _is_healthy(replica: Replica) -> bool:
-    with suppress(EngineError, TimeoutError):
-        async with asyncio.timeout(HEALTH_CHECK_TIMEOUT_SECONDS):
-            await replica.call("/health")
-            return True
-    return False
-
-
-@asynccontextmanager
-async def connect(
-    config: VllmConfig, requirements: launch.ServerRequirements, template: Template
-) -> AsyncIterator[VllmEngine]:
-    """Connect to the user's servers or start new ones, check each against `requirements`, and yield their engine."""
-    if requirements.sync == "nccl":
-        nccl.check_host(requirements.device)
-    commands = [] if config.urls else launch.plan_servers(config, requirements)
-    async with AsyncExitStack() as stack:
-        scratch = _make_scratch_dir(config)
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        replicas = [Replica(url, config) for url in config.urls]
-
-        async def start_replica(command: launch.ServerCommand, log_path: Path) -> None:
-            process = await stack.enter_async_context(AsyncExitStack())  # so that this server alone can be stopped
-            url = await process.enter_async_context(launch.run_server(command, config, log_path))
-            replicas.append(Replica(url, config, process, log_path))
-
-        with unwrap_exception_group():
-            async with asyncio.TaskGroup() as starts:
-                for index, command in enumerate(commands):
-                    starts.create_task(start_replica(command, scratch / f"vllm-{index}.log"))
-        for replica in replicas:
-            stack.push_async_callback(replica.close)
-        for replica in replicas:
-            await replica.check(requirements, template)
-
-        engine = VllmEngine(replicas, _make_transport(requirements, scratch))
-        stack.push_async_callback(engine.close)
-        yield engine
-
-
-def _make_transport(requirements: launch.ServerRequirements, scratch: Path) -> Transport:
-    if requirements.sync == "nccl":
-        return nccl.NcclTransport(requirements.dtype, requirements.device)
-    if requirements.sync == "lora":
-        return LoraTransport(scratch, requirements.dtype)
-    return FolderTransport(scratch, requirements.dtype)
-
-
-def _make_scratch_dir(config: VllmConfig) -> Path:
-    """Create a folder for weights and logs, after deleting those that killed runs left, which hold gigabytes."""
-    root = Path(config.weights_dir or tempfile.gettempdir()).expanduser().absolute()
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        for folder in root.glob(f"{SCRATCH_PREFIX}*"):
-            owner = folder.name.removeprefix(SCRATCH_PREFIX).partition("-")[0]
-            if is_dead(owner):
-                shutil.rmtree(folder, ignore_errors=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f"{SCRATCH_PREFIX}{owner_label()}-", dir=root))
-        if config.weights_dir:  # the servers may run as another user
-            scratch.chmod(0o755)
-    except OSError as error:
-        raise ConfigError(f"engine.weights_dir: cannot write to {root}: {error.strerror}") from None
-    return scratch
+async def _has_failed(replica: Replica, error: ServerError) -> bool:
+    """Decide whether a request's error means that its server has failed."""
+    if error.status in (400, 429):
+        return False
+    replica.failed_requests += 1
+    if replica.state != "live" or isinstance(error, WrongVersion) or replica.failed_requests >= MAX_FAILED_REQUESTS:
+        return True
+    return not await replica.is_healthy()

@@ -5,25 +5,24 @@ import json
 import os
 import shutil
 import socket
-import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from sandgym.errors import ConfigError, EngineError, RunError
-from sandgym.policy.config import VllmConfig
+from sandgym.policy.config import VllmConfig, find_installed_vllm
 from sandgym.policy.engines.http import ServerClient
-from sandgym.utils.processes import PARENT_DEATH_WRAPPER, error_tail, spawn
+from sandgym.policy.precision import name_dtype
+from sandgym.utils.processes import PARENT_DEATH_WRAPPER, error_tail, path_with, spawn
 from sandgym.utils.settings import cache_home
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank accepts
 CPU_CACHE_BYTES = 2**30
-# The fraction of a GPU's memory that a replica takes, when it is alone there and when the learner is there too.
-DEDICATED_GPU_FRACTION = 0.9
-COLOCATED_GPU_FRACTION = 0.3
+DEDICATED_GPU_FRACTION = 0.9  # of a GPU's memory, for a replica that is alone there
+SERVER_OVERHEAD_BYTES = 2 * 2**30  # a server's activations and CUDA graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +35,18 @@ class ServerRequirements:
     context: int
     sync: str | None = None
     lora_rank: int = 0
+    float32_head: bool = False
+    sleeps: bool = False
+    """Whether the servers give up their GPU memory while the learner works."""
+    server_bytes: int = 0
+    """The model's weights, and the KV cache of one context."""
+    learner_bytes: int = 0
+    """What the learner holds on its GPU while the servers are awake."""
 
     @property
     def server_dtype(self) -> torch.dtype:
-        """The dtype that the servers compute in, which differs under LoRA since vLLM has no float32 adapters."""
-        return torch.bfloat16 if self.sync == "lora" else self.dtype
+        """The dtype that the servers compute in, which can differ since vLLM has no float32 adapters."""
+        return torch.bfloat16 if self.sync == "lora" and self.dtype == torch.float32 else self.dtype
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,14 @@ def plan_servers(config: VllmConfig, requirements: ServerRequirements) -> list[S
 
 def _build_base_command(config: VllmConfig, requirements: ServerRequirements) -> ServerCommand:
     """Return the arguments and variables that do not depend on the device."""
-    dtype_name = str(requirements.server_dtype).removeprefix("torch.")
-    argv = [_find_program(config), "serve", os.path.expanduser(requirements.model), "--host", "127.0.0.1"]
-    argv += ["--dtype", dtype_name, "--max-model-len", str(requirements.context)]
+    program = _find_program(config)
+    argv = [program, "serve", os.path.expanduser(requirements.model), "--host", "127.0.0.1"]
+    argv += ["--dtype", name_dtype(requirements.server_dtype), "--max-model-len", str(requirements.context)]
     argv += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     env = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    env["PATH"] = path_with(program)
+    if requirements.float32_head:
+        argv += ["--hf-overrides", json.dumps({"head_dtype": "float32"})]
     if requirements.sync:
         env["VLLM_SERVER_DEV_MODE"] = "1"
     if requirements.sync == "lora":
@@ -123,24 +132,39 @@ def _place_on_gpus(base: ServerCommand, config: VllmConfig, requirements: Server
     commands = []
     for start in range(0, len(gpus), config.tensor_parallel):
         replica_gpus = gpus[start : start + config.tensor_parallel]
-        default_fraction = COLOCATED_GPU_FRACTION if learner_gpu in replica_gpus else DEDICATED_GPU_FRACTION
-        argv = ["--tensor-parallel-size", str(config.tensor_parallel)]
-        argv += ["--gpu-memory-utilization", str(config.gpu_memory or default_fraction)]
+        fraction = config.gpu_memory or DEDICATED_GPU_FRACTION
+        if not config.gpu_memory and learner_gpu in replica_gpus:
+            fraction = _size_for_shared_gpu(requirements, config.tensor_parallel)
+        argv = ["--enable-sleep-mode"] if requirements.sleeps else []
+        argv += ["--tensor-parallel-size", str(config.tensor_parallel), "--gpu-memory-utilization", str(fraction)]
         gpu_names = ",".join(visible_gpus[gpu] if visible_gpus else str(gpu) for gpu in replica_gpus)
         commands.append(base.extend(argv, {"CUDA_VISIBLE_DEVICES": gpu_names}))
     return commands
 
 
+def _size_for_shared_gpu(requirements: ServerRequirements, tensor_parallel: int) -> float:
+    """Return the fraction of its GPU that the learner leaves. Raises ConfigError if a server needs more."""
+    free, total = torch.cuda.mem_get_info(requirements.device)
+    left = free - (1 - DEDICATED_GPU_FRACTION) * total - requirements.learner_bytes
+    needed = requirements.server_bytes / tensor_parallel + SERVER_OVERHEAD_BYTES
+    if left < needed:
+        try_sleep = "" if requirements.sleeps else "set max_staleness=0 so that it sleeps while the learner works, "
+        raise ConfigError(
+            f"engine: vLLM needs {needed / 2**30:.0f} GB, and the learner leaves {max(0, left) / 2**30:.0f} GB of "
+            f"{requirements.device}. Give it another GPU in engine.gpus, {try_sleep}train LoRA, lower limits.context, "
+            "or overrule this estimate with engine.gpu_memory"
+        )
+    return round(left / total, 3)
+
+
 def _find_program(config: VllmConfig) -> str:
     """Return the path of `engine.command`, or of the vllm beside this Python, on PATH, or from `make vllm`."""
     if config.command:
-        candidates = [config.command]
+        path = shutil.which(os.path.expanduser(config.command))
     else:
-        candidates = [f"{Path(sys.executable).parent}/vllm", "vllm", str(cache_home() / "sandgym-lab/vllm/bin/vllm")]
-    for candidate in candidates:
-        path = shutil.which(os.path.expanduser(candidate))
-        if path:
-            return path
+        path = find_installed_vllm() or shutil.which(cache_home() / "sandgym-lab/vllm/bin/vllm")
+    if path:
+        return path
     raise ConfigError(
         f"engine.command: found no {config.command or 'vllm'}. Install vLLM and name its program here, "
         "run `make vllm` in a checkout for a CPU build, or give running servers in engine.urls"
@@ -153,24 +177,38 @@ def find_free_port(host: str = "127.0.0.1") -> int:
         return int(listener.getsockname()[1])
 
 
-@asynccontextmanager
-async def run_server(command: ServerCommand, config: VllmConfig, log_path: Path) -> AsyncIterator[str]:
-    """Start a server, yield its URL once it is healthy, and stop it on exit."""
-    port = find_free_port()
-    client = ServerClient(f"http://127.0.0.1:{port}", config)
-    argv = ["sh", "-c", PARENT_DEATH_WRAPPER, str(log_path), *command.argv, "--port", str(port)]
-    async with spawn(argv, env=os.environ | command.env) as process:
+class ServerProcess:
+    """A server that sandgym runs. It can be started again, at a new address."""
+
+    def __init__(self, command: ServerCommand, config: VllmConfig, log_path: Path) -> None:
+        self.log_path = log_path
+        self._command = command
+        self._config = config
+        self._running = AsyncExitStack()
+
+    async def start(self) -> str:
+        """Start the server, in place of any that still runs, and return its URL once it is healthy."""
+        await self.stop()
+        self.log_path.unlink(missing_ok=True)  # so that an error quotes this start's log
+        port = find_free_port()
+        argv = ["sh", "-c", PARENT_DEATH_WRAPPER, str(self.log_path), *self._command.argv, "--port", str(port)]
+        process = await self._running.enter_async_context(spawn(argv, env=os.environ | self._command.env))
+        client = ServerClient(f"http://127.0.0.1:{port}", self._config)
         try:
-            async with asyncio.timeout(config.timeout):
+            async with asyncio.timeout(self._config.timeout):
                 while process.returncode is None:
                     with suppress(EngineError):
                         await client.call_once("/health")
-                        break
+                        return client.url
                     await asyncio.sleep(0.2)
         except TimeoutError:
-            raise RunError(f"vLLM did not start within engine.timeout. Its log ends:\n{error_tail(log_path)}") from None
+            problem = "vLLM did not start within engine.timeout. Its log ends"
+        else:
+            problem = "vLLM did not start. Its log says"
         finally:
             await client.close()
-        if process.returncode is not None:
-            raise RunError(f"vLLM did not start. Its log says:\n{error_tail(log_path)}")
-        yield client.url
+        raise RunError(f"{problem}:\n{error_tail(self.log_path)}")
+
+    async def stop(self) -> None:
+        """Kill the server, if it runs."""
+        await self._running.aclose()

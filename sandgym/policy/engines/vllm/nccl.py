@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 from urllib.parse import urlsplit
 
 import torch
@@ -16,11 +16,22 @@ from torch import Tensor
 from sandgym.errors import ConfigError, EngineError
 from sandgym.policy.engines.vllm.launch import find_free_port
 from sandgym.policy.engines.vllm.replica import Replica
+from sandgym.policy.precision import name_dtype
 from sandgym.policy.weight_sync import Weights
 
 T = TypeVar("T")
-Broadcast = Callable[[Iterable[Tensor]], None]
-"""Sends tensors, in order, to one server's workers, and blocks until they have arrived."""
+
+SHUTDOWN_SECONDS = 5
+
+
+class ProcessGroup(Protocol):
+    """The trainer's end of an NCCL group with one server's workers."""
+
+    def send(self, tensors: Iterable[Tensor]) -> None:
+        """Send tensors in order, and block until they have arrived."""
+
+    def destroy(self) -> None:
+        """Abort any send that is under way, which would otherwise stay on the learner's GPU for good."""
 
 
 def check_host(device: torch.device) -> None:
@@ -31,22 +42,26 @@ def check_host(device: torch.device) -> None:
         )
 
 
-def join_process_group(rendezvous: dict[str, object], device: torch.device) -> Broadcast:
-    """Form an NCCL group with a server's workers, as rank 0. Blocks until they have joined."""
-    from vllm.distributed.weight_transfer.nccl_common import trainer_init
+class NcclGroup:
+    """A `ProcessGroup` in which this process is rank 0. Creating it blocks until the workers have joined."""
 
-    with torch.cuda.device(device):
-        group = trainer_init(rendezvous)
-    stream = torch.cuda.Stream(device)  # a separate one, so that a send which never ends does not block the learner
+    def __init__(self, rendezvous: dict[str, object], device: torch.device) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
-    def broadcast(tensors: Iterable[Tensor]) -> None:
-        stream.wait_stream(torch.cuda.default_stream(device))
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        with torch.cuda.device(device):
+            self._communicator = trainer_init(rendezvous)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # its own, so that a send which never ends does not block the learner
+
+    def send(self, tensors: Iterable[Tensor]) -> None:
+        self._stream.wait_stream(torch.cuda.default_stream(self._device))
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             for tensor in tensors:
-                group.broadcast(tensor, src=0, stream=stream)
-        stream.synchronize()
+                self._communicator.broadcast(tensor, src=0, stream=self._stream)
+        self._stream.synchronize()
 
-    return broadcast
+    def destroy(self) -> None:
+        self._communicator.destroy()
 
 
 class NcclTransport:
@@ -54,49 +69,54 @@ class NcclTransport:
 
     failure_hint = """it needs --weight-transfer-config '{"backend": "nccl"}', and GPUs other than the learner's"""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype = dtype
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tensors: dict[str, Tensor] = {}
-        self._broadcasts: dict[Replica, Broadcast] = {}
+        self._groups: dict[Replica, ProcessGroup] = {}
         self._lock = asyncio.Lock()  # NCCL can deadlock when one GPU serves two groups at once
 
     async def stage(self, weights: Weights, version: int) -> None:
+        self._tensors = {}  # under LoRA they are a merged copy, of which one is enough
         self._tensors = await asyncio.to_thread(weights.checkpoint_tensors)
 
     async def load(self, replica: Replica) -> None:
         tensors = self._tensors
-        dtypes = [self._dtype if tensor.is_floating_point() else tensor.dtype for tensor in tensors.values()]
         update_info = {
             "names": list(tensors),
-            "dtype_names": [str(dtype).removeprefix("torch.") for dtype in dtypes],
+            "dtype_names": [name_dtype(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
         }
         async with self._lock:
-            if replica not in self._broadcasts:
-                self._broadcasts[replica] = await self._create_group(replica)
-            broadcast = self._broadcasts[replica]
-            await replica.call_once("/start_weight_update", {})
-            converted = (tensor.to(dtype).contiguous() for tensor, dtype in zip(tensors.values(), dtypes, strict=True))
-            await _run_collective(
-                trainer_side=lambda: broadcast(converted),
-                server_side=replica.call_once("/update_weights", {"update_info": update_info}),
-            )
-            await replica.call_once("/finish_weight_update", {})
+            if replica not in self._groups:
+                self._groups[replica] = await self._create_group(replica)
+            group = self._groups[replica]
+            try:
+                await replica.call_once("/start_weight_update", {})
+                await _run_collective(
+                    trainer_side=lambda: group.send(tensor.contiguous() for tensor in tensors.values()),
+                    server_side=replica.call_once("/update_weights", {"update_info": update_info}),
+                )
+                await replica.call_once("/finish_weight_update", {})
+            except BaseException:
+                await self.release(replica)  # before another group may use the GPU
+                raise
 
     async def release(self, replica: Replica) -> None:
-        if self._broadcasts.pop(replica, None):
-            with suppress(EngineError):
-                await replica.call_once("/shutdown_weight_transfer_engine", {})
+        group = self._groups.pop(replica, None)
+        if group:
+            await asyncio.to_thread(group.destroy)
+            with suppress(EngineError, TimeoutError):
+                async with asyncio.timeout(SHUTDOWN_SECONDS):
+                    await replica.call_once("/shutdown_weight_transfer_engine", {})
 
-    async def _create_group(self, replica: Replica) -> Broadcast:
+    async def _create_group(self, replica: Replica) -> ProcessGroup:
         """Tell the replica's workers where to rendezvous, and join them there."""
         worker_count = (await replica.call_once("/get_world_size"))["world_size"]
         address = _find_local_address(replica.url)
         rendezvous = {"master_address": address, "master_port": find_free_port(address), "world_size": worker_count + 1}
         init_info = {**rendezvous, "rank_offset": 1, "packed": False}
         return await _run_collective(
-            trainer_side=lambda: join_process_group(rendezvous, self._device),
+            trainer_side=lambda: NcclGroup(rendezvous, self._device),
             server_side=replica.call_once("/init_weight_transfer_engine", {"init_info": init_info}),
         )
 

@@ -1,25 +1,28 @@
 """The client of one vLLM server, and the checks that it was started as a run needs."""
 
+import asyncio
 import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from sandgym.errors import ConfigError, EngineError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.engines.http import ServerClient, ServerError
-from sandgym.policy.engines.vllm.launch import ServerRequirements
+from sandgym.policy.engines.vllm.launch import ServerProcess, ServerRequirements
 from sandgym.policy.rendering.template import Template
-from sandgym.policy.weight_sync import PROBE_TEXT
+from sandgym.policy.weight_sync import PROBE_TEXT, ProbeResult
 
 log = logging.getLogger(__name__)
 
 TESTED_VLLM_VERSION = (0, 33)
 DEFAULT_VERSION_LABEL = "default"  # what vLLM calls the weights that it started with
+NOT_FINITE_LOGPROB = -9999  # what vLLM reports in place of NaN and of minus infinity
+HEALTH_CHECK_SECONDS = 5
+TOKEN_COUNTER = re.compile(r"^vllm:(?:prompt|generation)_tokens_total(?:\{.*\})? (\S+)$", re.MULTILINE)
 # Sent with every request, so that no default of the server's or the model's can change the distribution.
 NEUTRAL_SAMPLING = {
     "top_p": 1,
@@ -31,17 +34,25 @@ NEUTRAL_SAMPLING = {
 }
 
 
-class Replica(ServerClient):
-    """One vLLM server. `process` and `log_path` are given if sandgym started it, and closing `process` stops it."""
+ReplicaState = Literal["live", "lost", "retired"]
 
-    def __init__(
-        self, url: str, config: VllmConfig, process: AsyncExitStack | None = None, log_path: Path | None = None
-    ) -> None:
+
+class WrongVersion(ServerError):
+    """A server answered with other weights than it was last given."""
+
+
+class Replica(ServerClient):
+    """One vLLM server. It has a `process` if sandgym started it."""
+
+    def __init__(self, url: str, config: VllmConfig, process: ServerProcess | None = None) -> None:
         super().__init__(url, config)
         self.process = process
-        self.log_path = log_path
-        # A lost replica may come back at a later sync. A retired one never does.
-        self.state: Literal["live", "lost", "retired"] = "live"
+        self.state: ReplicaState = "live"
+        self.request_count = 0  # of episodes' requests in flight
+        self.restarts = 0  # since it last gave an episode a reply
+        self.failed_requests = 0  # likewise
+        self.last_probe: ProbeResult | None = None
+        self._deadlines: set[asyncio.Timeout] = set()  # of the calls under way
         self.served_model_name = ""
         self.original_model_path = ""
         self.adapter_name: str | None = None
@@ -50,12 +61,29 @@ class Replica(ServerClient):
         self._sends_seeds = True
         self._api_key_env = config.api_key_env
 
-    async def generate(self, request: Request, **sampling_overrides: float) -> Completion:
-        """Sample a reply. Raises ServerError if its version label is not that of the last sync."""
+    async def call_once(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """Do as `ServerClient` does, until `abort_calls`."""
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    return await super().call_once(route, body)
+                finally:
+                    self._deadlines.discard(deadline)
+        except TimeoutError:
+            raise ServerError(f"{self.url}{route}: the server failed", None, retryable=False) from None
+
+    def abort_calls(self) -> None:
+        """Fail the calls under way, which a server that hangs would never answer."""
+        while self._deadlines:
+            self._deadlines.pop().reschedule(0)
+
+    async def generate(self, request: Request, *, is_probe: bool = False, **sampling_overrides: float) -> Completion:
+        """Sample a reply. Raises WrongVersion if its version label is not that of the last sync."""
         sampling_params: dict[str, Any] = {
             **NEUTRAL_SAMPLING,
             "temperature": request.temperature,
-            "seed": request.seed if self._sends_seeds else None,
+            "seed": request.seed if self._sends_seeds or is_probe else None,  # a probe is too short to be cut up
             "logprobs": 0,  # of the sampled token only
             "max_tokens": request.max_tokens,
             "stop_token_ids": sorted(request.stop),
@@ -76,10 +104,25 @@ class Replica(ServerClient):
         self._last_reply_labels = labels
         if self.version is not None and labels - {str(self.version)}:
             cause = "it was restarted, or another run uses it"
-            raise ServerError(f"{self.url} no longer has version {self.version}: {cause}", None, retryable=False)
+            raise WrongVersion(f"{self.url} no longer has version {self.version}: {cause}", None, retryable=False)
+        if NOT_FINITE_LOGPROB in logprobs:
+            raise EngineError(f"{self.url} gave log-probs that are not finite; its logits may overflow in this dtype")
         if finish not in ("stop", "length"):
             raise EngineError(f"{self.url} ended a reply with '{finish}'")
         return Completion(ids=ids, logprobs=logprobs, versions=(self.version or 0,) * len(ids), finish=finish)
+
+    async def is_healthy(self) -> bool:
+        """Return whether the server answers its health check soon."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(HEALTH_CHECK_SECONDS):
+                await self.call("/health")
+                return True
+        return False
+
+    async def count_computed_tokens(self) -> float | None:
+        """Return how many tokens the server has ever computed, or None if it keeps no statistics."""
+        counts = TOKEN_COUNTER.findall(str(await self.call_once("/metrics")))
+        return sum(map(float, counts)) if counts else None
 
     async def pause(self) -> None:
         """Let running requests finish, hold new ones, and drop the prefix cache."""
@@ -98,10 +141,14 @@ class Replica(ServerClient):
         await self.call_once("/update_weight_version", {"new_version": label})
 
     async def check(self, requirements: ServerRequirements, template: Template) -> None:
-        """Check that the server meets `requirements`, or raise a ConfigError that says how to start it."""
+        """Begin to use the server. If it does not meet `requirements`, raise a ConfigError on how to start it."""
         # On a host with no GPU, a user's server may be on a CPU too. There a seeded request can kill it, unless it has
         # --no-enable-chunked-prefill, as those that sandgym starts do.
         self._sends_seeds = self.process is not None or requirements.device.type != "cpu"
+        self.version = None
+        self.adapter_name = None
+        self.last_probe = None
+        self.failed_requests = 0
         try:
             await self._check_vllm_version()
             await self._check_model(requirements)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from safetensors import SafetensorError
 
 from sandgym.errors import EngineError, RunError
@@ -36,9 +35,8 @@ class FolderTransport:
 
     failure_hint = "it must see engine.weights_dir at the same path"
 
-    def __init__(self, root: Path, dtype: torch.dtype) -> None:
+    def __init__(self, root: Path) -> None:
         self._root = root
-        self._dtype = dtype
         self._folder = root / "none"
 
     async def stage(self, weights: Weights, version: int) -> None:
@@ -52,7 +50,7 @@ class FolderTransport:
             raise RunError(f"cannot write weights to {self._folder}: {error}; set engine.weights_dir") from error
 
     def _write(self, weights: Weights) -> None:
-        weights.save(self._folder, self._dtype)
+        weights.save(self._folder)
 
     async def load(self, replica: Replica) -> None:
         await replica.reload(str(self._folder))

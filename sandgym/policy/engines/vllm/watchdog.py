@@ -1,0 +1,27 @@
+"""Noticing a vLLM server that hangs. Its health check would not: that only reads a flag."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from sandgym.errors import EngineError
+from sandgym.policy.engines.vllm.replica import Replica
+
+CHECKS_PER_STALL = 10
+
+
+async def wait_for_stall(replica: Replica, stall_seconds: float) -> None:
+    """Return once the server has not answered for `stall_seconds`, or has had requests and computed no token."""
+    interval = stall_seconds / CHECKS_PER_STALL
+    last_count = None
+    failed_checks = 0  # counted and not timed, so that a pause of this process does not count against the server
+    while failed_checks < CHECKS_PER_STALL:
+        next_check = time.monotonic() + interval
+        failed_checks += 1
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(interval):
+                count = await replica.count_computed_tokens()
+            if count is None or count != last_count or not replica.request_count:
+                failed_checks = 0
+            last_count = count
+        await asyncio.sleep(next_check - time.monotonic())

@@ -1,0 +1,172 @@
+"""Each family of models, from a folder whose name says nothing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from exact_tokens import assert_exact
+from helpers import make_task, play, scripted_policy
+from letters import tiny_config
+from model_families import FAMILIES, make_tokenizer, save_family
+from peft import AutoPeftModelForCausalLM
+from tiny import plain_logprobs
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+import sandgym
+from sandgym.agents.bash import BashAgent
+from sandgym.agents.tools import ToolsAgent
+from sandgym.policy.chat_files import make_template
+from sandgym.policy.models import load_hf_config, load_tokenizer
+from sandgym.policy.rendering.template import Template
+
+pytestmark = pytest.mark.models
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return FAMILIES[request.param]
+
+
+@pytest.fixture(scope="module")
+def folder(family, tmp_path_factory):
+    return str(save_family(family, tmp_path_factory.mktemp("model")))
+
+
+def make_policy(family, folder, replies):
+    tokenizer = load_tokenizer(folder)
+    template = make_template(folder, tokenizer, load_hf_config(folder), family.options)
+    policy = scripted_policy(tokenizer, [list(template.encode(reply)) for reply in replies])
+    return replace(policy, template=template, context=8192)
+
+
+def think(family, draft):
+    return f"{family.thinking[0]}I could try\n{draft}\nbut no.{family.thinking[1]}" if family.thinking else ""
+
+
+def cut_off(family, draft):
+    """A reply that ends in mid-thought."""
+    return [f"{family.thinking[0]}I could try\n{draft}\nbut that is risky, so"] if family.thinking else []
+
+
+async def test_the_bash_agent_runs_no_draft_and_makes_one_row(family, folder):
+    draft = "```bash\ntouch drafted\n```"
+    answers = [f"{family.before_answer}```bash\n{command}\n```" for command in ("touch done", "ls", "submit")]
+    replies = [think(family, draft) + answer + family.answer_end for answer in answers]
+    policy = make_policy(family, folder, cut_off(family, draft) + replies)
+    episode = await play(make_task(), BashAgent(), policy)
+    assert episode.reward == 1 and episode.turns[-2].observation == "done\n"
+    assert len(episode.trajectory.rows()) == 1
+    assert_exact(policy, episode.trajectory)
+
+    # What follows a reply is what the template itself puts there, less the closing token that the reply has.
+    messages = [("user", "a"), ("assistant", "REPLY"), ("user", "done")]
+    expected = policy.template.render([sandgym.Message(*message) for message in messages]).partition("REPLY")[2]
+    suffix = episode.trajectory.segments[-2].text
+    assert expected.removesuffix(suffix) in (family.answer_end, "<|end|>")
+
+
+async def test_the_tools_agent_reads_the_models_own_calls_and_makes_one_row(family, folder, caplog):
+    draft = family.call.rpartition("<|message|>")[2] % "touch drafted"
+    end = family.call_end or family.answer_end
+    replies = [think(family, draft) + family.call % command + end for command in ("touch done", "ls", "true")]
+    replies = cut_off(family, draft) + replies
+    policy = make_policy(family, folder, replies)
+    episode = await play(make_task(), ToolsAgent(), policy, turns=len(replies))
+    assert episode.reward == 1 and episode.turns[-2].observation == "done\n"
+    assert len(episode.trajectory.rows()) == 1
+    assert_exact(policy, episode.trajectory)
+
+    has_own_format = family.template != "gemma3"
+    assert ("JSON in <tool_call> tags" in caplog.text) != has_own_format
+    if has_own_format:
+        [(messages, tools)] = episode.trajectory.conversations()
+        first, *_, last_suffix, _ = episode.trajectory.segments
+        assert first.text == policy.template.render(messages[:2], tools)
+        assert policy.template.render(messages[:-1], tools).endswith(end + last_suffix.text)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_lora_step_syncs_saves_and_reloads(family, folder, dtype, caplog):
+    config = tiny_config(folder, dtype=dtype, learner={"lr": 0.01, "lora": {}}, max_refills=8, eval={"count": 1})
+    run = sandgym.train(config, steps=2, template_options=family.options)
+    assert all(line["grad_norm"] > 0 and line["sync_changed_fraction"] > 0 for line in run.metrics()[1:])
+    assert "one sequence at a time" not in caplog.text
+    assert ("cannot use tree attention" in caplog.text) == family.architecture.startswith("qwen3_5")
+
+    [row] = list(run.episodes())[-1].trajectory.rows()  # sampled by the last version
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    merged = AutoModelForCausalLM.from_pretrained(run.checkpoint())
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.checkpoint() / "adapter")
+    assert merged.dtype == getattr(torch, dtype)
+    with torch.no_grad():
+        before, after, after_adapter = (plain_logprobs(model, row.ids) for model in (base, merged, adapted))
+    tolerance = 1e-4 if dtype == "float32" else 0.1
+    assert after[-1].item() == pytest.approx(row.logprobs[-1], abs=tolerance)
+    assert (after - after_adapter).abs().mean() < min(tolerance, (after - before).abs().mean() / 5)
+
+
+def test_sft_on_solutions_closes_the_reasoning_that_a_prompt_opens(family, folder):
+    run = sandgym.train(
+        {"model": folder, "tasks": "hello", "algorithm": "sft", "sft_batch": 1, "steps": 1, "eval": {"count": 1}},
+        limits={"turns": 2, "tokens_per_turn": 100},
+    )
+    assert run.metrics()[1]["success"] == 1
+    first_reply = next(episode for episode in run.episodes() if episode.split == "train").trajectory.segments[1]
+    assert first_reply.text.startswith(family.before_answer)
+
+
+def test_a_checkpoint_is_prompted_and_sampled_elsewhere_as_it_was_in_training(tmp_path):
+    folder = save_family(FAMILIES["qwen3-coder"], tmp_path / "base")
+    make_tokenizer(FAMILIES["qwen3.5"]).save_pretrained(folder)
+    config = tiny_config(
+        "base", tasks="hello", agent="tools", template_options={"enable_thinking": False}, eval={"count": 1}
+    )
+    run = sandgym.train(
+        config, steps=1, group_size=2, learner={"lora": {}}, limits={"turns": 1}, sampling={"temperature": 0.7}
+    )
+    first = next(run.episodes()).trajectory.segments[0]
+    messages = [{"role": message.role, "content": message.content} for message in first.messages]
+
+    for saved in (run.checkpoint(), run.checkpoint() / "adapter"):
+        tokenizer = AutoTokenizer.from_pretrained(saved)
+        ask = {"tools": list(first.tools), "add_generation_prompt": True, "tokenize": False}
+        assert tokenizer.apply_chat_template(messages, **ask) == first.text
+        assert tokenizer.apply_chat_template(messages, enable_thinking=True, **ask).endswith("<think>\n")
+        assert Template(tokenizer, {}).tool_format.parser.name == tokenizer.init_kwargs["sandgym"]["tool_format"]
+    adapter_config = json.loads((run.checkpoint() / "adapter/adapter_config.json").read_text())
+    assert adapter_config["base_model_name_or_path"] == str(folder)
+
+    model = AutoModelForCausalLM.from_pretrained(run.checkpoint())
+    ids = torch.tensor([first.ids[-20:]])
+    generated = model.generate(ids, max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
+    torch.testing.assert_close(generated.scores[0], model(ids).logits[:, -1] / 0.7)
+
+
+def test_a_renderer_that_disagrees_with_the_template_is_reported(caplog):
+    Template(make_tokenizer(FAMILIES["qwen3"]), {}, renderer="qwen3")
+    assert not caplog.text
+    Template(make_tokenizer(FAMILIES["qwen3-moe"]), {}, renderer="qwen3")
+    assert "where the model's chat template has '<think>" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_a_model_that_is_published_with_a_vision_tower_trains_its_text_half(name, tmp_path):
+    family = FAMILIES[name]
+    text_config = AutoConfig.from_pretrained(save_family(family, tmp_path / "base"))
+    vision_config = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision_config |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    kind = family.architecture.removesuffix("_text")
+    config = AutoConfig.for_model(kind, text_config=text_config.to_dict(), vision_config=vision_config)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+
+    config = tiny_config("base", learner={"lr": 0.01, "lora": {}}, max_refills=8, eval={"count": 1})
+    run = sandgym.train(config, steps=2)
+    [row] = list(run.episodes())[-1].trajectory.rows()
+    adapter = run.checkpoint() / "adapter"
+    assert "vis" not in (adapter / "adapter_config.json").read_text().partition("target_modules")[2].partition("]")[0]
+    for model in (
+        AutoModelForCausalLM.from_pretrained(run.checkpoint()),
+        AutoPeftModelForCausalLM.from_pretrained(adapter),
+    ):
+        assert plain_logprobs(model, row.ids)[-1].item() == pytest.approx(row.logprobs[-1], abs=1e-4)
