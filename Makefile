@@ -94,7 +94,7 @@ docs: .venv/installed
 	$(BIN)/python scripts/config_reference.py
 
 # ONLY names some of them, as in: make bench ONLY="step sampling"
-bench: setup model
+bench: setup vllm model
 	scripts/harbor-venv.sh $(LAB)/harbor
 	test -x $(LAB)/trl/bin/pip || $(BIN)/python -m venv $(LAB)/trl
 	$(LAB)/trl/bin/pip install --quiet --requirement scripts/trl-requirements.txt

@@ -15,6 +15,8 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPEATS = 3
+# What the command `sandgym train` sets on a CPU. A peer that trains gets it too.
+TRAINING_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 Metrics = dict[str, float]
 
@@ -28,15 +30,17 @@ class Comparison:
     detail: str
 
 
-def run_in_subprocess(target: str, *arguments: Any, peer: str | None = None) -> Metrics:
+def run_in_subprocess(
+    target: str, *arguments: Any, peer: str | None = None, env: dict[str, str] | None = None
+) -> Metrics:
     """Call `module:function` in a new process and an empty folder, and add its peak memory to its metrics, as `mb`.
 
-    With `peer`, it runs in that peer's virtual environment.
+    With `peer`, it runs in that peer's virtual environment. `env` adds variables.
     """
     python = f"{os.environ['SANDGYM_PEERS']}/{peer}/bin/python" if peer else sys.executable
     with tempfile.TemporaryDirectory() as scratch:
         argv = [python, __file__, target, json.dumps(arguments)]
-        process = subprocess.run(argv, cwd=scratch, capture_output=True, text=True)
+        process = subprocess.run(argv, cwd=scratch, env=os.environ | (env or {}), capture_output=True, text=True)
     if process.returncode:
         sys.exit(f"{target} failed:\n{process.stderr[-4000:]}")
     return json.loads(process.stdout.splitlines()[-1])

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from measure import MODEL, Comparison, Metrics, measure_medians, pick_cpu_dtype, run_in_subprocess
+from measure import MODEL, TRAINING_ALLOCATOR, Comparison, Metrics, measure_medians, pick_cpu_dtype, run_in_subprocess
 from prompts import REQUESTS, make_prompt
 
 import sandgym
 from sandgym import Chat, Draw, Env, Message, Shell, Step, Task
-from sandgym.utils.malloc import reusing_freed_memory
 
 GROUP_SIZE = 8
 REPLY_TOKENS = 32
@@ -38,8 +37,7 @@ def time_sandgym(model: str, dtype: str, text: str, samples: int, tokens: int, c
 
     config = {"model": model, "dtype": dtype, "device": "cpu", "agent": "step:Writer", "eval": {"count": 1}}
     config |= {"groups_per_step": 1, "group_size": samples, "limits": {"tokens_per_turn": tokens}}
-    with reusing_freed_memory():  # as the command `sandgym train` does on a CPU
-        lines = sandgym.train(config, tasks=stories, steps=count).metrics()[1:]
+    lines = sandgym.train(config, tasks=stories, steps=count).metrics()[1:]
     assert all(line["grad_norm"] > 0 and line["groups_dropped"] == 0 for line in lines)
     names = "seconds", "rollout_seconds", "update_seconds", "sync_seconds", "trained_tokens"
     return {name: lines[-1][name] for name in names}
@@ -49,8 +47,8 @@ def run_benchmark() -> Iterator[Comparison]:
     """Yield TRL's time and peak memory over sandgym's."""
     workload = MODEL, pick_cpu_dtype(), make_prompt(REQUESTS[0], PROMPT_TOKENS), GROUP_SIZE, REPLY_TOKENS, STEPS
     trl, ours = measure_medians(
-        partial(run_in_subprocess, "peers.trl_step:time_steps", *workload, peer="trl"),
-        partial(run_in_subprocess, "step:time_sandgym", *workload),
+        partial(run_in_subprocess, "peers.trl_step:time_steps", *workload, peer="trl", env=TRAINING_ALLOCATOR),
+        partial(run_in_subprocess, "step:time_sandgym", *workload, env=TRAINING_ALLOCATOR),
     )
     assert ours["trained_tokens"] == GROUP_SIZE * REPLY_TOKENS >= trl["tokens"], (ours, trl)
     parts = ", ".join(f"{part} {ours[f'{part}_seconds']:.2f}" for part in ("rollout", "update", "sync"))

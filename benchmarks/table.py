@@ -5,7 +5,17 @@ import json
 import sys
 from pathlib import Path
 
-BENCHMARKS = "containers", "sandboxes", "step", "sampling", "stragglers", "growth", "data_sets", "viewer"
+BENCHMARKS = (
+    "containers",
+    "sandboxes",
+    "step",
+    "agent_update",
+    "sampling",
+    "stragglers",
+    "growth",
+    "data_sets",
+    "viewer",
+)
 
 
 def main(names: list[str]) -> None:

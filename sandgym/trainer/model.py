@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from sandgym.policy.attention.interface import install_tree_attention
 from sandgym.policy.models import Model, load_model
 from sandgym.policy.precision import round_stochastically
 from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
-from sandgym.trainer.config import LoraConfig
 from sandgym.trainer.master_weights import MasterWeights
 from sandgym.trainer.output_layer import OutputLayer
+
+if TYPE_CHECKING:
+    from sandgym.trainer.config import LoraConfig
 
 SAMPLED_WEIGHTS_PER_TENSOR = 4096
 
@@ -45,7 +47,7 @@ class PolicyModel:
     `module` is the Hugging Face model, in the dtype that it computes in. It is changed in place.
     """
 
-    def __init__(self, module: Model, lora: LoraConfig | None = None, seed: int = 0) -> None:
+    def __init__(self, module: Model, lora: "LoraConfig | None" = None, seed: int = 0) -> None:
         install_tree_attention(module)
         self.module = module
         self.dtype: torch.dtype = module.dtype

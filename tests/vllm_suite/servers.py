@@ -25,13 +25,12 @@ def server(model, log, *, without=(), args=(), **overrides):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    server_context = launch.run_server(command, VllmConfig(), log)
+    process = launch.ServerProcess(command, VllmConfig(), log)
     try:
-        url = asyncio.run_coroutine_threadsafe(server_context.__aenter__(), loop).result()
         try:
-            yield url
+            yield asyncio.run_coroutine_threadsafe(process.start(), loop).result()
         finally:
-            asyncio.run_coroutine_threadsafe(server_context.__aexit__(None, None, None), loop).result()
+            asyncio.run_coroutine_threadsafe(process.stop(), loop).result()
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

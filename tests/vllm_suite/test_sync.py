@@ -5,6 +5,7 @@ import json
 import random
 import statistics
 from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 import torch
@@ -16,9 +17,11 @@ from tiny import plain_logprobs
 
 import sandgym
 from sandgym import ConfigError, RunError
+from sandgym.errors import EngineError
 from sandgym.loops.config import load_config
 from sandgym.loops.inference import serve
 from sandgym.policy.engine import Request
+from sandgym.policy.engines.http import ServerError
 from sandgym.policy.engines.vllm import nccl
 from sandgym.policy.models import load_model
 from sandgym.records import Group
@@ -81,7 +84,7 @@ def gap(weights, reply):
 @pytest.fixture
 def socket_for_nccl(monkeypatch):
     monkeypatch.setattr(nccl, "check_host", lambda _: None)
-    monkeypatch.setattr(nccl, "join_process_group", lambda rendezvous, _: wire.accept(rendezvous).send)
+    monkeypatch.setattr(nccl, "NcclGroup", lambda rendezvous, _: wire.accept(rendezvous))
 
 
 @pytest.mark.parametrize("transport", ["folder", "nccl"])
@@ -142,7 +145,7 @@ async def test_after_a_load_that_fails_half_way_nothing_samples_until_it_is_fixe
         syncing, replies = asyncio.create_task(served.sync(trained, 1)), []
         while not syncing.done():
             replies.append(await sample(served, len(replies)))
-        assert await syncing < 1e-4 and not fault.times
+        assert (await syncing).probe_gap < 1e-4 and not fault.times
     assert [reply.versions[0] for reply in (replies[0], replies[-1])] == [0, 1]
     assert all(gap([stock, trained][reply.versions[0]], reply) < 1e-4 for reply in replies)
 
@@ -160,32 +163,43 @@ async def test_a_server_that_never_takes_the_weights_is_restored_and_retired(url
         assert gap(stock, await sample(served)) < 1e-4
 
 
-async def test_an_nccl_send_that_breaks_off_is_tried_again(url, trained, socket_for_nccl, monkeypatch):
+async def test_an_nccl_send_that_breaks_off_is_aborted_and_tried_again(url, trained, socket_for_nccl, monkeypatch):
     def breaking(rendezvous, _):
-        monkeypatch.setattr(nccl, "join_process_group", lambda rendezvous, _: wire.accept(rendezvous).send)
+        monkeypatch.setattr(nccl, "NcclGroup", lambda rendezvous, _: wire.accept(rendezvous))
         link = wire.accept(rendezvous)
+        links.append(link)  # so that only `destroy` can close it, and free the server that waits on it
 
         def send(tensors):
-            link.send([next(iter(tensors))])
-            link.destroy()
+            wire.Wire.send(link, [next(iter(tensors))])
             raise OSError("the link went down")
 
-        return send
+        link.send = send
+        return link
 
-    monkeypatch.setattr(nccl, "join_process_group", breaking)
-    async with serving(url, "nccl") as served:
+    links = []
+    monkeypatch.setattr(nccl, "NcclGroup", breaking)
+    async with serving(url, "nccl") as served, asyncio.timeout(60):
         await served.sync(trained, 1)
         assert gap(trained, await sample(served)) < 1e-4
 
 
-async def test_a_server_that_loses_its_version_is_dropped_until_the_next_sync(url, stock):
+async def test_a_server_that_loses_its_weights_gets_the_current_ones_and_rejoins(url, trained):
     async with serving(url) as served:
-        await served.sync(stock, 3)
-        await served.sampler.replicas[0].call_once("/update_weight_version", {"new_version": "default"})
-        with pytest.raises(sandgym.SandgymError, match="restarted"):
+        await served.sync(trained, 3)
+        [replica] = served.sampler.replicas
+        await replica.reload(SMOL)
+        await replica.set_version_label("default")
+        reply = await sample(served)
+    assert set(reply.versions) == {3} and gap(trained, reply) < 1e-4
+
+
+async def test_a_request_that_times_out_costs_only_its_episode(url):
+    async with serving(url) as served:
+        [replica] = served.sampler.replicas
+        replica.generate = AsyncMock(side_effect=ServerError("ReadTimeout", None, retryable=False))
+        with pytest.raises(EngineError, match="ReadTimeout"):
             await sample(served)
-        await served.sync(stock, 4)
-        assert set((await sample(served)).versions) == {4}
+        assert replica.state == "live" and await replica.count_computed_tokens() > 0
 
 
 async def test_a_server_that_a_killed_run_left_paused_is_resumed(url, stock):
