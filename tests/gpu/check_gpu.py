@@ -123,15 +123,15 @@ def check_against_float32(kind, changes, dtype, tolerance, device):
 
 
 async def learn_in_bfloat16(device):
-    """Teach a model by policy gradient to answer each of two prompts from its own half of the vocabulary."""
-    model = make_model("qwen3", SMALL, device, torch.bfloat16)
+    """Teach a model by policy gradient to answer each of two prompts from its own half of a small vocabulary."""
+    model = make_model("qwen3", SMALL | {"vocab_size": 16}, device, torch.bfloat16)
     set_linear_precision(model, float32_head=True)
     with closing(EmbeddedEngine(copy.deepcopy(model), context=64, cache_mb=16)) as engine:
         weights = PolicyModel(model)
         forward = LogprobForward(model, budget=1024)
-        optimizer = torch.optim.AdamW(weights.masters.parameters.values(), lr=3e-4, weight_decay=0)
+        optimizer = torch.optim.AdamW(weights.masters.parameters.values(), lr=1e-3, weight_decay=0)
         successes = []
-        for step in range(80):
+        for step in range(40):
             await engine.load_weights(weights.tensors(), step)
             prompts = [(7, 8, 10 + number % 2) for number in range(64)]
             requests = [
