@@ -22,6 +22,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from sandgym.envs.clock import Clock
@@ -57,7 +58,7 @@ class Reply:
     tokens: int = 0
     """How many tokens were sampled."""
 
-    @property
+    @cached_property
     def message(self) -> Message:
         """The reply as a message, to append to the history unchanged."""
         return Message("assistant", self.content, self.tool_calls)

@@ -1,6 +1,7 @@
 """The files that say how to talk to a model: its tokenizer, chat template and generation config."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from transformers import GenerationConfig
 
 from sandgym.policy.models import load_generation_config
-from sandgym.policy.rendering.template import STORED_SETTINGS, Template
+from sandgym.policy.rendering.template import SENTINEL, STORED_SETTINGS, Template
+from sandgym.records import Message
+
+log = logging.getLogger(__name__)
 
 
 def make_template(
@@ -18,7 +22,26 @@ def make_template(
     stop_ids = load_generation_config(name, hf_config).eos_token_id
     if isinstance(stop_ids, int):
         stop_ids = [stop_ids]
-    return Template(tokenizer, options, stop_ids or (), renderer)
+    template = Template(tokenizer, options, stop_ids or (), renderer)
+    if _writes_unknown_reasoning(template):
+        log.warning(
+            "the chat template of %s marks reasoning in a way that sandgym does not know, so agents will take it for "
+            "part of the answer, and may run what it drafts. Turn reasoning off in template_options",
+            name,
+        )
+    return template
+
+
+def _writes_unknown_reasoning(template: Template) -> bool:
+    """Have the template write a reply with reasoning, and test whether that is left in the answer."""
+    question = {"role": "user", "content": "a"}
+    reply = {"role": "assistant", "content": "b", "reasoning_content": SENTINEL, "thinking": SENTINEL}
+    try:
+        prompt = template.render([Message("user", "a")])
+        text = template.tokenizer.apply_chat_template([question, reply], tokenize=False, **template.options)
+    except Exception:  # a chat template is arbitrary code, and can raise anything
+        return False
+    return SENTINEL in template.extract_answer(prompt, text)
 
 
 def save_chat_files(template: Template, temperature: float, folder: Path) -> None:

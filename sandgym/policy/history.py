@@ -50,6 +50,7 @@ class MessageHistory:
     def __init__(self) -> None:
         self._roots: dict[str, _Node] = {}
         self._latest: _Cursor | None = None
+        self._replies: dict[int, Message] = {}  # by id, and kept so that no other object gets that id
 
     @property
     def latest_messages(self) -> tuple[Message, ...]:
@@ -66,10 +67,13 @@ class MessageHistory:
         start = self._find_start(messages, tools)
         node = start.node
         for message in messages[len(start.messages) :]:
-            node = node.children.setdefault(_message_key(message), _Node())
-        reply_node = node.children.setdefault(_message_key(reply), _Node())
-        reply_node.segment = segment
-        node.children[_message_key(alias)] = reply_node
+            node = node.children.get(id(message)) or node.children.setdefault(_message_key(message), _Node())
+        earlier = node.children.get(_message_key(reply))
+        reply_node = _Node(segment, earlier.children if earlier else {})
+        # Two replies can have the same answer and different reasoning. Then only the object itself tells them apart.
+        for key in (_message_key(reply), _message_key(alias), id(reply)):
+            node.children[key] = reply_node
+        self._replies[id(reply)] = reply
         self._latest = _Cursor(tools, (*messages, reply), reply_node)
 
     def find_prefix(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Prefix:
@@ -78,10 +82,10 @@ class MessageHistory:
         node = start.node
         prefix = Prefix(node.segment, len(start.messages))
         for index in range(len(start.messages), len(messages)):
-            key = _message_key(messages[index])
-            if key not in node.children:
+            child = node.children.get(id(messages[index])) or node.children.get(_message_key(messages[index]))
+            if child is None:
                 break
-            node = node.children[key]
+            node = child
             if node.segment is not None:
                 prefix = Prefix(node.segment, index + 1)
         return prefix
@@ -93,7 +97,9 @@ class MessageHistory:
         """
         latest = self._latest
         if latest and latest.tools == tools and messages[: len(latest.messages)] == latest.messages:
-            return latest
+            last = messages[len(latest.messages) - 1]
+            if last is latest.messages[-1] or id(last) not in self._replies:
+                return latest
         root = self._roots.setdefault(json.dumps(list(tools), sort_keys=True), _Node())
         return _Cursor(tools, (), root)
 

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from sandgym.policy.attention.kernels import AttentionOptions
+from sandgym.policy.attention.kernels import MAX_FLASH_HEAD_DIM, AttentionOptions
 from sandgym.trainer.tree_mask import TreeMask
 
 BLOCK_SIZE = 128
+# For heads as wide as Gemma 4's, the default tiles would not fit a GPU's shared memory.
+WIDE_HEAD_TILES = {"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1}
 MAX_COMPILATIONS = 64  # dtypes, gradients on or off, and the kinds of layer each take one
 
 
@@ -70,6 +72,8 @@ def _run_kernel(
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
     arguments: dict[str, Any] = {"score_mod": cap_score, "block_mask": block_mask, "scale": scale, "enable_gqa": True}
+    if query.shape[-1] > MAX_FLASH_HEAD_DIM:
+        arguments["kernel_options"] = WIDE_HEAD_TILES
     if sinks is None:
         output: Tensor = flex_attention(query, key, value, **arguments)
         return output

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from sandgym.policy.attention.interface import install_tree_attention
+from sandgym.policy.attention.interface import install_tree_attention, make_tree_inputs, supports_tree_attention
 from sandgym.policy.models import Model, load_model
 from sandgym.policy.precision import round_stochastically
 from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
 from sandgym.trainer.master_weights import MasterWeights
 from sandgym.trainer.output_layer import OutputLayer
+from sandgym.trainer.pack_attention import PackAttention
+from sandgym.trainer.packing import Pack
 
 if TYPE_CHECKING:
     from sandgym.trainer.config import LoraConfig
@@ -114,7 +116,12 @@ class PolicyModel:
     def logits(self, rows: Sequence[Sequence[int]], count: int) -> Tensor:
         """Compute the [rows, count, vocab] logits after the last `count` tokens of `rows`, which are equally long."""
         ids = torch.tensor(rows, device=self.module.device)
-        hidden_states = self._output_layer.compute_hidden_states(input_ids=ids, use_cache=False)[:, -count:]
+        inputs = {"input_ids": ids, "use_cache": False}
+        if len(rows) == 1 and supports_tree_attention(self.module):  # it may be long, and must make no dense mask
+            length = len(rows[0])
+            packed = Pack(ids=list(rows[0]), positions=list(range(length)), ends=[length] * length)
+            inputs = make_tree_inputs(ids[0], torch.arange(length, device=ids.device), PackAttention(packed, []))
+        hidden_states = self._output_layer.compute_hidden_states(**inputs)[:, -count:]
         return self._output_layer.compute_logits(hidden_states.flatten(0, 1)).view(len(rows), count, -1)
 
     def measure_change(self) -> float:

@@ -61,6 +61,7 @@ SLIDING = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_att
 CASES = [
     ("qwen3", {}, torch.float32, 2e-3),
     ("qwen3", {}, torch.bfloat16, 0.06),
+    ("qwen3", {"head_dim": 512}, torch.bfloat16, 0.06),  # as in Gemma 4
     ("gemma2", SLIDING | {"attn_logit_softcapping": 1.0}, torch.bfloat16, 0.06),
     (
         "gpt_oss",

@@ -16,8 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import sandgym
 from sandgym.agents.bash import BashAgent
 from sandgym.agents.tools import ToolsAgent
+from sandgym.envs.clock import Clock
+from sandgym.envs.limits import Limits
 from sandgym.policy.chat_files import make_template
 from sandgym.policy.models import load_hf_config, load_tokenizer
+from sandgym.policy.rendering.format_detection import PROBE_TOOL
 from sandgym.policy.rendering.template import Template
 
 pytestmark = pytest.mark.models
@@ -69,7 +72,7 @@ async def test_the_bash_agent_runs_no_draft_and_makes_one_row(family, folder):
 async def test_the_tools_agent_reads_the_models_own_calls_and_makes_one_row(family, folder, caplog):
     draft = family.call.rpartition("<|message|>")[2] % "touch drafted"
     end = family.call_end or family.answer_end
-    replies = [think(family, draft) + family.call % command + end for command in ("touch done", "ls", "true")]
+    replies = [think(family, draft) + family.call % command + end for command in ("touch done", " ls ", "true")]
     replies = cut_off(family, draft) + replies
     policy = make_policy(family, folder, replies)
     episode = await play(make_task(), ToolsAgent(), policy, turns=len(replies))
@@ -77,6 +80,7 @@ async def test_the_tools_agent_reads_the_models_own_calls_and_makes_one_row(fami
     assert len(episode.trajectory.rows()) == 1
     assert_exact(policy, episode.trajectory)
 
+    assert episode.turns[-2].action == " ls "
     has_own_format = family.template != "gemma3"
     assert ("JSON in <tool_call> tags" in caplog.text) != has_own_format
     if has_own_format:
@@ -86,12 +90,18 @@ async def test_the_tools_agent_reads_the_models_own_calls_and_makes_one_row(fami
         assert policy.template.render(messages[:-1], tools).endswith(end + last_suffix.text)
 
 
+async def test_an_answer_with_no_call_is_kept(family, folder):
+    policy = make_policy(family, folder, [f"{think(family, 'x')}{family.before_answer}It is 4.{family.answer_end}"])
+    reply = await policy.chat(Limits(), Clock(), seed=0).complete([sandgym.Message("user", "a")], [PROBE_TOOL])
+    assert reply.content == "It is 4." and bool(reply.reasoning) == bool(family.thinking)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_lora_step_syncs_saves_and_reloads(family, folder, dtype, caplog):
     config = tiny_config(folder, dtype=dtype, learner={"lr": 0.01, "lora": {}}, max_refills=8, eval={"count": 1})
     run = sandgym.train(config, steps=2, template_options=family.options)
     assert all(line["grad_norm"] > 0 and line["sync_changed_fraction"] > 0 for line in run.metrics()[1:])
-    assert "one sequence at a time" not in caplog.text
+    assert "one sequence at a time" not in caplog.text and "marks reasoning" not in caplog.text
     assert ("cannot use tree attention" in caplog.text) == family.architecture.startswith("qwen3_5")
 
     [row] = list(run.episodes())[-1].trajectory.rows()  # sampled by the last version
@@ -170,3 +180,11 @@ def test_a_model_that_is_published_with_a_vision_tower_trains_its_text_half(name
         AutoPeftModelForCausalLM.from_pretrained(adapter),
     ):
         assert plain_logprobs(model, row.ids)[-1].item() == pytest.approx(row.logprobs[-1], abs=1e-4)
+
+
+def test_reasoning_that_is_marked_in_an_unknown_way_is_reported(tmp_path, caplog):
+    folder = str(save_family(FAMILIES["qwen3"], tmp_path))
+    tokenizer = load_tokenizer(folder)
+    tokenizer.chat_template = tokenizer.chat_template.replace("think>", "ponder>")
+    make_template(folder, tokenizer, load_hf_config(folder), {})
+    assert "marks reasoning in a way" in caplog.text

@@ -21,6 +21,9 @@ NEXT = "<|end|><|start|>assistant"
         ("", "\n<think>a</think>\n\nb", ("a", "b")),
         ("", "<think>a", ("a", "")),
         ("", "a</think>b", ("a", "b")),
+        ("", "{a} is b</think>c", ("{a} is b", "c")),
+        ("", "a ``` b</think>```bash\nc\n```", ("a ``` b", "```bash\nc\n```")),
+        ("", "```bash\na\n</think>\n```bash\nb\n```", ("```bash\na", "```bash\nb\n```")),
         ("assistant\n<think>\n", "a", ("a", "")),
         ("<think>", "{ ``` a</think>b", ("{ ``` a", "b")),
         ("<think>\n\n</think>\n\n", "b", ("", "b")),
@@ -75,3 +78,13 @@ async def test_a_reply_sent_back_with_or_without_its_reasoning_stays_in_one_row(
         reply = await chat.complete(messages)
         messages.append(Message("assistant", getattr(reply, field)))
     assert (reply.reasoning, reply.content, len(chat.trajectory.rows())) == ("a", "b", 1)
+
+
+@pytest.mark.parametrize("is_verbatim", [False, True])
+async def test_of_two_replies_with_one_answer_the_chosen_one_goes_on(tokenizer, is_verbatim):
+    policy = scripted_policy(tokenizer, ["<think>first</think>42", "<think>second</think>42", "Done."])
+    chat = policy.chat(Limits(), Clock(), seed=0)
+    question = Message("user", "Go.")
+    chosen, _ = [await chat.complete([question]) for _ in range(2)]
+    await chat.complete([question, Message("assistant", chosen.text) if is_verbatim else chosen.message, question])
+    assert "<think>first" in tokenizer.decode(policy.engine.requests[-1].prompt)

@@ -149,6 +149,8 @@ def test_no_fault_becomes_a_reward_a_lost_record_or_a_leak(tiny_folder, tmp_path
     storm, stops = Storm(out, replicas, judge), 0
     try:
         assert eventually(lambda: all(replica.answers() for replica in replicas), 600)
+        # Unpacking an image takes longer than any sandbox lives in the storm, so it would never finish.
+        sandgym.run([Task(steps=(make_step(on_the_host),), sandbox=PLACES[1])], agent="nop")
         before, start = held(), time.monotonic()
         with ThreadPoolExecutor() as threads:
             jobs = [threads.submit(job) for job in (storm.kill_sandboxes, storm.break_services, storm.break_judge)]

@@ -115,6 +115,16 @@ def test_no_tensor_grows_with_the_vocabulary_times_the_tokens(kind, monkeypatch)
     assert largest.size == 40 * 4000
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "mistral"])
+def test_scoring_the_end_of_a_long_row_makes_no_dense_mask(kind):
+    ids = random.Random(0).choices(range(50), k=1500)
+    expected = tiny_model(kind)(torch.tensor([ids])).logits[:, -3:]
+    weights = make_learner(tiny_model(kind)).weights
+    with LargestTensor() as largest:
+        found = weights.logits([ids], count=3)
+    assert largest.size < 1500**2 / 2 and (found - expected).abs().max() < 1e-3
+
+
 def test_a_prefixs_keys_are_freed_without_the_garbage_collector(monkeypatch):
     alive = weakref.WeakSet()
 

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from sandgym.policy.precision import pick_matmul_dtype
 
 QUERY_BLOCK_SIZE = 128
+MAX_FLASH_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, optio
     if dtype != output_dtype:
         return attend(query.to(dtype), key.to(dtype), value.to(dtype), mask, options).to(output_dtype)
 
-    # On CUDA only flash attention takes grouped queries, and it takes neither a mask nor float32.
-    misses_flash_attention = query.is_cuda and (mask is not None or dtype == torch.float32)
-    if options.changes_softmax or misses_flash_attention:
+    # On CUDA, grouped queries that flash attention cannot take would go to a kernel that stores every score.
+    if options.changes_softmax or (query.is_cuda and not _fits_flash_attention(query, mask)):
         repeats = query.shape[1] // key.shape[1]
         key = key.repeat_interleave(repeats, 1)
         value = value.repeat_interleave(repeats, 1)
@@ -61,6 +61,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, optio
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=is_causal, scale=options.scale, enable_gqa=is_grouped
     )
+
+
+def _fits_flash_attention(query: Tensor, mask: Tensor | None) -> bool:
+    has_kernel = torch.cuda.get_device_capability(query.device) >= (8, 0) and query.shape[-1] <= MAX_FLASH_HEAD_DIM
+    return has_kernel and mask is None and query.dtype != torch.float32
 
 
 def _attend_eagerly(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from sandgym.errors import ConfigError
-from sandgym.policy.rendering.reasoning import split_reasoning
+from sandgym.policy.rendering.tagged_calls import GLM, QWEN_XML
 from sandgym.policy.rendering.template import Template
 from sandgym.policy.rendering.tool_calls import HarmonyParser, HermesParser, RendererParser, ToolCallParser
 from sandgym.policy.rendering.tool_formats import InlineFormat, RendererFormat, TemplateFormat, ToolFormat
@@ -78,10 +78,7 @@ def _render_probe_call(template: Template) -> str | None:
         return None
     if PROBE_CALL.name not in prompt or PROBE_RESULT.content not in with_result:
         return None
-    prompt_ids = template.encode(prompt)
-    ids = template.encode(with_call)
-    reply_start = count_common_prefix(prompt_ids, ids)
-    return split_reasoning(template.decode(ids[reply_start:]), template.decode(ids[:reply_start]))[1]
+    return template.extract_answer(prompt, with_call)
 
 
 def _reads_probe_call(parser: ToolCallParser, answer: str, template: Template) -> bool:
@@ -93,8 +90,7 @@ def _list_parsers(template: Template) -> Iterator[ToolCallParser]:
     """Yield each parser that the tokenizer has the control tokens for. Of the library's, the likeliest is first."""
     from renderers.base import MODEL_RENDERER_MAP
 
-    yield HermesParser()
-    yield HarmonyParser()
+    yield from (HermesParser(), HarmonyParser(), QWEN_XML, GLM)
     names = sorted(set(MODEL_RENDERER_MAP.values()) - {"gpt-oss"})  # that one would download its vocabulary
     likeliest = template.stored_tool_format or MODEL_RENDERER_MAP.get(template.tokenizer.name_or_path)
     for name in sorted(names, key=lambda name: name != likeliest):

@@ -1,6 +1,8 @@
 """Separating a reply's reasoning from its answer. Every agent acts on the answer alone."""
 
+import json
 import re
+from contextlib import suppress
 
 from sandgym.policy.rendering import harmony
 
@@ -15,6 +17,8 @@ CALL_MARKERS = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}
 MARKUP = re.compile(
     "|".join(["`{3,}", *map(re.escape, [*REASONING_MARKERS, *REASONING_MARKERS.values(), *CALL_MARKERS])])
 )
+CLOSING_MARKER = re.compile("|".join(map(re.escape, REASONING_MARKERS.values())))
+FENCE_LANGUAGE = re.compile(r"[ \t]*[\w+-]*[ \t\r]*\n")  # what follows the backticks that open a code block
 
 
 def find_open_marker(prompt: str) -> str:
@@ -34,12 +38,10 @@ def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
     text = find_open_marker(prompt) + text
     if harmony.is_harmony(text):
         return harmony.split_reasoning(text)
-    if text.lstrip().startswith("{"):
-        return "", text
 
     thoughts: list[str] = []
-    answer = ""
-    position = 0
+    position = _skip_json_object(text)
+    answer = text[:position]
     while match := MARKUP.search(text, position):
         marker = match[0]
         answer += text[position : match.start()]
@@ -50,15 +52,33 @@ def split_reasoning(text: str, prompt: str = "") -> tuple[str, str]:
         elif marker in REASONING_MARKERS.values() and not thoughts:
             thoughts.append(answer)
             answer = ""
-        elif marker in CALL_MARKERS or marker.startswith("`"):
-            closing = re.escape(CALL_MARKERS[marker]) if marker in CALL_MARKERS else f"{marker}`*"
-            _, position = _find_end(text, position, closing)
-            answer += text[match.start() : position]
         else:
-            answer += marker
+            position = _skip_block(text, position, marker)
+            answer += text[match.start() : position]
     if not thoughts:
         return "", text
     return "\n\n".join(thought.strip() for thought in thoughts).strip(), (answer + text[position:]).strip()
+
+
+def _skip_json_object(text: str) -> int:
+    """Return where the JSON object that `text` begins with ends, or 0."""
+    with suppress(ValueError, RecursionError):
+        if text.lstrip().startswith("{"):
+            return json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[1]
+    return 0
+
+
+def _skip_block(text: str, start: int, marker: str) -> int:
+    """Return where the tool call or code block that `marker` opens at `start` ends, or `start` if it opens none."""
+    if marker in CALL_MARKERS:
+        return _find_end(text, start, re.escape(CALL_MARKERS[marker]))[1]
+    if not (marker.startswith("`") and FENCE_LANGUAGE.match(text, start)):
+        return start
+    _, end = _find_end(text, start, rf"(?m)^[ \t]*{marker}`*(?![\w`])")
+    # If reasoning ends in it and another block then opens, it was a draft that the model never closed.
+    closing_marker = CLOSING_MARKER.search(text, start, end)
+    is_abandoned = closing_marker and re.search(rf"(?<!`){marker}\w", text[closing_marker.end() : end])
+    return closing_marker.start() if closing_marker and is_abandoned else end
 
 
 def _is_between_blocks(answer: str) -> bool:

@@ -18,8 +18,9 @@ from tokenizers import Tokenizer
 
 from sandgym.errors import ConfigError
 from sandgym.policy.rendering.openai_format import to_openai_message
-from sandgym.policy.rendering.reasoning import REASONING_MARKERS, find_open_marker
+from sandgym.policy.rendering.reasoning import REASONING_MARKERS, find_open_marker, split_reasoning
 from sandgym.records import Message, ToolCall, ToolSpec
+from sandgym.utils.sequences import count_common_prefix
 
 if TYPE_CHECKING:
     from sandgym.policy.rendering.tool_formats import ToolFormat
@@ -162,6 +163,12 @@ class Template:
                 encoded = self.encode_escaped(text.lstrip())
                 return Encoded(encoded.ids[1:], encoded.text[first_token.end() :])
         return self.encode_escaped(text)
+
+    def extract_answer(self, prompt: str, conversation: str) -> str:
+        """Return what a rendered `conversation` adds to the rendered `prompt` of its last reply, less any reasoning."""
+        ids = self.encode(conversation)
+        start = count_common_prefix(self.encode(prompt), ids)
+        return split_reasoning(self.decode(ids[start:]), self.decode(ids[:start]))[1]
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Encode trusted text, in which the text of a control token becomes that token."""

@@ -61,7 +61,7 @@ class HermesParser:
                 closing_tag = re.match(rf"\s*{CALL_CLOSE}", remaining[json_end:])
                 if not closing_tag:
                     raise ValueError(f"{CALL_CLOSE} must follow it")
-                calls.append(_make_tool_call(call.get("name"), call.get("arguments", {})))
+                calls.append(make_tool_call(call.get("name"), call.get("arguments", {})))
                 content += before_call
                 remaining = remaining[json_end + closing_tag.end() :]
         except (ValueError, RecursionError) as error:
@@ -78,7 +78,7 @@ class HarmonyParser:
     def parse(self, text: str, ids: Sequence[int], tools: Sequence[ToolSpec]) -> ParsedAnswer:
         content, calls = harmony.split_calls(text)
         try:
-            return ParsedAnswer(content.strip(), tuple(_make_tool_call(name, arguments) for name, arguments in calls))
+            return ParsedAnswer(content.strip(), tuple(make_tool_call(name, arguments) for name, arguments in calls))
         except (ValueError, RecursionError) as error:
             return ParsedAnswer(text.strip(), problem=str(error))
 
@@ -97,13 +97,14 @@ class RendererParser:
             for call in response.tool_calls:
                 if call.status not in ("ok", "unknown_tool"):
                     raise ValueError(call.status.replace("_", " "))
-            calls = tuple(_make_tool_call(call.name, call.arguments) for call in response.tool_calls)
+            calls = tuple(make_tool_call(call.name, call.arguments) for call in response.tool_calls)
         except Exception as error:  # whatever a model writes, it must not abort its episode
             return ParsedAnswer(text.strip(), problem=str(error))
-        return ParsedAnswer(response.content.strip(), calls)
+        # Some take text for reasoning until they see its end, and the answer has none.
+        return ParsedAnswer(((response.reasoning_content or "") + response.content).strip(), calls)
 
 
-def _make_tool_call(name: Any, arguments: Any) -> ToolCall:
+def make_tool_call(name: Any, arguments: Any) -> ToolCall:
     """Validate a call that the model wrote. Raises ValueError, whose message is shown to the model."""
     if not (isinstance(name, str) and name):
         raise ValueError('it needs a "name"')

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 
 import torch
 
-from sandgym.errors import EngineError, RunError, SandgymError
+from sandgym.errors import EngineError, RunError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.engines.http import ServerError
@@ -58,6 +58,7 @@ class VllmEngine:
 
         self._holds_requests = False  # from before a pause until the new weights are verified
         self._staged: tuple[int, Probe] | None = None  # the version that the transport can load, and its probe
+        self._probe_gap: float | None = None  # the last that was measured
         self._learner_is_ahead = False  # of what is staged, which for NCCL is the learner's own tensors
         self._weights_lock = asyncio.Lock()  # held while weights are staged or loaded
         self._supervisors = [asyncio.create_task(self._supervise(replica)) for replica in replicas]
@@ -77,8 +78,11 @@ class VllmEngine:
             self._learner_is_ahead = False
             async with self._holding_requests():
                 await asyncio.gather(*map(self._sync_replica, self._list("live")))
-        await self._wait_until(self._can_sample)
-        return max(replica.last_probe.gap for replica in self._list("live") if replica.last_probe)
+        # Only the first sync waits for a lost replica, as an interrupt waits for a sync. It is probed on rejoining.
+        await self._wait_until(lambda: self._can_sample() or self._probe_gap is not None)
+        gaps = [replica.last_probe.gap for replica in self._list("live") if replica.last_probe]
+        self._probe_gap = max(gaps, default=self._probe_gap or 0.0)
+        return self._probe_gap
 
     @asynccontextmanager
     async def yield_to_learner(self) -> AsyncIterator[None]:
@@ -202,7 +206,7 @@ class VllmEngine:
             async with asyncio.timeout(self._config.timeout):
                 await replica.check(self._requirements, self._template)
             await self._rejoin(replica)
-        except (SandgymError, TimeoutError) as error:
+        except Exception as error:  # whatever ended this task would leave the requests waiting for ever
             self._last_failure = str(error) or f"{replica.url} did not answer"
             log.warning("a vLLM server did not come back: %s", self._last_failure)
 

@@ -121,7 +121,12 @@ class Replica(ServerClient):
 
     async def count_computed_tokens(self) -> float | None:
         """Return how many tokens the server has ever computed, or None if it keeps no statistics."""
-        counts = TOKEN_COUNTER.findall(str(await self.call_once("/metrics")))
+        try:
+            counts = TOKEN_COUNTER.findall(str(await self.call_once("/metrics")))
+        except ServerError as error:
+            if error.status is None or error.retryable:
+                raise
+            return None  # a proxy does not pass the route on
         return sum(map(float, counts)) if counts else None
 
     async def pause(self) -> None:
