@@ -1,6 +1,7 @@
 """Times two groups of three-turn episodes against `generate` and vLLM. No sandbox runs: the outputs are fixed."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -53,6 +54,8 @@ def time_sandgym(
 
     async def run() -> Metrics:
         settings = {"dtype": dtype, "device": "cpu", "engine": engine, "limits.context": 1024}
+        if engine == "vllm":
+            settings["engine.command"] = f"{os.environ['SANDGYM_PEERS']}/vllm/bin/vllm"
         async with serve(load_config({"tasks": "hello"}, settings), name) as inference:
             policy = replace(inference.policy, engine=FullLengthEngine(inference.sampler))
             await run_episode(policy, "Warm up.", seed=0)

@@ -1,6 +1,7 @@
 """The files that say how to talk to a model: its tokenizer, chat template and generation config."""
 
 import copy
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,11 +50,12 @@ def save_chat_files(template: Template, temperature: float, folder: Path) -> Non
 
     The base model's own would bring back its top-k, top-p and repetition penalty, and the template's own defaults.
     """
+    options = json.loads(json.dumps(template.options, default=str))  # YAML reads a date as an object
     tokenizer = copy.copy(template.tokenizer)
-    tokenizer.chat_template = _with_defaults(tokenizer.chat_template, template.options)
+    tokenizer.chat_template = _with_defaults(tokenizer.chat_template, options)
     has_used_tools = "tool_format" in vars(template)
     stored = {
-        "template_options": template.options,
+        "template_options": options,
         "renderer": template.renderer,
         "tool_format": template.tool_format.parser.name if has_used_tools else template.stored_tool_format,
     }

@@ -85,17 +85,14 @@ def test_a_step_short_of_useful_groups_says_so(tiny_folder, caplog):
 
 
 def test_a_sync_that_leaves_old_weights_stops_the_run(tiny_folder, monkeypatch):
-    async def nothing(*_):
-        pass
-
-    monkeypatch.setattr("sandgym.policy.engines.embedded.engine.EmbeddedEngine.load_weights", nothing)
+    monkeypatch.setattr("sandgym.policy.engines.embedded.engine.EmbeddedEngine._copy_weights", lambda *_: None)
     with pytest.raises(sandgym.RunError, match=r"did not take version \d.*probe"):
         sandgym.train(tiny_config(tiny_folder, steps=5), out="o")
     assert RunFolder.open("o").checkpoint(RunFolder.open("o").metrics()[-1]["step"]).exists()
 
 
 def test_gradients_that_stay_non_finite_stop_the_run(tiny_folder, monkeypatch):
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_, **__: torch.tensor(torch.nan))
+    monkeypatch.setattr(torch.nn.utils, "get_total_norm", lambda *_, **__: torch.tensor(torch.nan))
     with pytest.raises(sandgym.RunError, match="no gradient was finite in 3 steps"):
         sandgym.train(tiny_config(tiny_folder, algorithm="ppo", group_size=2))
 
