@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from sandgym import Message
 from sandgym.envs.clock import Clock
 from sandgym.envs.limits import Limits
+from sandgym.loops.rollout.demonstrations import list_finished_replies
 from sandgym.policy.rendering.reasoning import REASONING_MARKERS, split_reasoning
+from sandgym.records import Segment, Trajectory
 
 ANALYSIS = "<|channel|>analysis<|message|>"
 NEXT = "<|end|><|start|>assistant"
@@ -88,3 +90,11 @@ async def test_of_two_replies_with_one_answer_the_chosen_one_goes_on(tokenizer, 
     chosen, _ = [await chat.complete([question]) for _ in range(2)]
     await chat.complete([question, Message("assistant", chosen.text) if is_verbatim else chosen.message, question])
     assert "<think>first" in tokenizer.decode(policy.engine.requests[-1].prompt)
+
+
+def test_a_reply_that_ended_in_mid_thought_is_no_demonstration():
+    segments = []
+    for text in ("```bash\nrm x\n```", "a</think>b"):
+        segments.append(Segment(len(segments) - 1 if segments else None, (), "assistant\n<think>\n"))
+        segments.append(Segment(len(segments) - 1, (), text, logprobs=()))
+    assert list_finished_replies(Trajectory(tuple(segments))) == ["a</think>b"]

@@ -19,7 +19,7 @@ from sandgym.loops.config import Config
 from sandgym.policy.chat import Policy
 from sandgym.policy.engine import Completion, Request
 from sandgym.policy.rendering.reasoning import split_reasoning
-from sandgym.records import Episode
+from sandgym.records import Episode, Trajectory
 from sandgym.runs.folder import RunFolder
 from sandgym.utils.seeds import derive_seed
 
@@ -40,13 +40,23 @@ class _TeacherForcingEngine:
             raise PolicyLimit("the demonstration ended")
         text = self.replies[request.turn]
         has_markup = split_reasoning(text)[1] != text
-        ids = (
-            *self.template.encode(text if has_markup else self.template.answer_prefix + text),
-            self.template.end_of_turn_id,
-        )
+        prefix = "" if has_markup else self.template.answer_prefix
+        ids = (*self.template.encode(prefix + text), self.template.end_of_turn_id)
         if len(ids) > request.max_tokens:  # trained cut short, it would teach the policy to break off
             raise PolicyLimit(f"a reply of the demonstration has {len(ids)} tokens, more than the limits allow")
         return Completion(ids=ids, logprobs=(0.0,) * len(ids), versions=(self.version,) * len(ids), finish="stop")
+
+
+def list_finished_replies(trajectory: Trajectory) -> list[str]:
+    """List the replies, less those that ended in mid-thought, whose drafts a replay would take for answers."""
+    replies = []
+    for segment in trajectory.segments:
+        if segment.logprobs is None or segment.parent is None:
+            continue
+        reasoning, answer = split_reasoning(segment.text, trajectory.segments[segment.parent].text)
+        if answer or not reasoning:
+            replies.append(segment.text)
+    return replies
 
 
 class Demonstrations:
@@ -93,7 +103,7 @@ class Demonstrations:
 
     def _episode_replies(self, episode: Episode, task: Task) -> list[str]:
         """Take a stored episode's replies, or write some for the commands of an agent that used no model."""
-        replies = [segment.text for segment in episode.trajectory.segments if segment.logprobs is not None]
+        replies = list_finished_replies(episode.trajectory)
         if replies:
             return replies
         commands = [turn.action for turn in episode.turns if turn.action]

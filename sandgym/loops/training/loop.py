@@ -95,6 +95,7 @@ class TrainingLoop:
         groups = await self._scheduler.next_batch()
         rollout_seconds = time.monotonic() - started
 
+        await self._check_stale_batch(phase, groups)
         # Shielded work finishes before Ctrl-C takes effect.
         await run_shielded(self._update(phase, groups, lr))
         await run_shielded(self._sync_weights())
@@ -125,8 +126,6 @@ class TrainingLoop:
 
         # This stops the run, before any weight moves, if the sampler's log-probs are not the learner's.
         check_gap = partial(check_logprob_gap, self.probe_gap, self.inference.max_logprob_gap)
-        if not algorithm.is_supervised:
-            await self._check_stale_batch([episode for group in groups for episode in algorithm.select_episodes(group)])
         self._weights_between_steps = True  # and so it stays if a second interrupt abandons the thread
         try:
             async with self.inference.sampler.yield_to_learner():
@@ -146,13 +145,15 @@ class TrainingLoop:
         if self._skipped_steps == MAX_SKIPPED_STEPS:
             raise RunError(f"no gradient was finite in {MAX_SKIPPED_STEPS} steps; try a lower lr, or dtype=float32")
 
-    async def _check_stale_batch(self, episodes: list[Episode]) -> None:
+    async def _check_stale_batch(self, phase: Config, groups: list[Group]) -> None:
         """If older versions sampled all of a batch, have the current one continue its longest row, and check that.
 
         Such a batch cannot be compared with the learner, and the sync's probe would miss a fault of long contexts.
         """
+        algorithm = phase.make_algorithm()
+        episodes = [episode for group in groups for episode in algorithm.select_episodes(group)]
         segments = (segment for episode in episodes for segment in episode.trajectory.segments)
-        if any(self._step in (segment.versions or ()) for segment in segments):
+        if algorithm.is_supervised or any(self._step in (segment.versions or ()) for segment in segments):
             return
         rows = [row.ids for episode in episodes for row in episode.trajectory.rows()]
         if rows:
