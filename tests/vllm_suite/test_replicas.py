@@ -108,8 +108,9 @@ async def test_in_bfloat16_small_lora_steps_arrive_and_a_skipped_sync_is_noticed
             assert (await served.sync(learner.weights, version)).probe_gap < 0.05
         served.sampler.replicas[0].reload = AsyncMock()
         update(learner, [group], lr=2e-5)
+        await served.sync(learner.weights, 9)  # which loses the server, so that nothing samples from it
         with pytest.raises(RunError, match="it kept its weights"):
-            await served.sync(learner.weights, 9)
+            await served.sampler.generate(Request(prompt=(5,), max_tokens=1, stop=frozenset(), temperature=1, seed=0))
 
 
 def test_stock_vllm_prompts_and_samples_a_checkpoint_as_training_did(wide_tiny, tmp_path):

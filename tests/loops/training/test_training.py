@@ -46,7 +46,7 @@ async def test_sampler_and_trainer_agree_over_several_turns(temperature):
     model = load_model(SMOL, torch.float32, torch.device("cpu"))
     batch = Batch([TrainingSequence(episode.trajectory, episode.reward) for episode in episodes], model.device)
     assert len(batch.samples) == len(episodes)
-    forward = LogprobForward(model, LearnerConfig(), torch.float32)
+    forward = LogprobForward(model, LearnerConfig().micro_batch_tokens)
 
     @torch.no_grad()
     def gap(temperature):
