@@ -56,6 +56,14 @@ class ConfinementContract(ContractBase):
         uid, *kept = (await self.run_in_new_sandbox(provider, command)).split()
         assert (uid == "0") == provider.capabilities(self.spec).root_user and kept == ["kept"] * 4
 
+    async def test_a_mount_can_be_read_and_never_changed(self, provider, tmp_path):
+        self.require(provider, "mounts")
+        tmp_path.chmod(0o777)
+        (tmp_path / "f").write_text("kept")
+        command = "(mount -o remount,rw /data; unshare -rm mount -o remount,rw /data; touch /data/new) 2>/dev/null"
+        output = await self.run_in_new_sandbox(provider, f"{command}; cat /data/*", mounts={"/data": tmp_path})
+        assert output == "kept" and [path.name for path in tmp_path.iterdir()] == ["f"]
+
     async def test_the_specs_variables_and_folder_apply(self, provider):
         observed = await self.run_in_new_sandbox(
             provider, 'echo "$PWD $A"', workdir="/srv/my work", env={"A": "$b 'c'"}

@@ -58,6 +58,12 @@ class ShellContract(ContractBase):
         assert not (await sandbox.exec(command, timeout=10)).timed_out
         assert await sandbox.exec("echo $PWD $A", timeout=10) == Result("/tmp 1\n", 0)
 
+    async def test_set_e_lasts_for_one_command_and_costs_no_variable(self, sandbox):
+        await sandbox.exec("set -e; a=1; list=(x 'y z')")
+        assert await sandbox.exec("grep none /dev/null; echo $a") == Result("1\n", 0)
+        assert await sandbox.exec("b=2; set -e; false; echo not reached") == Result("", 1)
+        assert await sandbox.exec("echo $a $b ${list[1]}") == Result("1 2 y z\n", 0)
+
     async def test_exit_keeps_its_code_and_what_came_before(self, sandbox):
         assert (await sandbox.exec("cd /tmp; exit 3")).exit_code == 3
         assert (await sandbox.exec("pwd")).output == "/tmp\n"

@@ -1,5 +1,6 @@
 """The interfaces that a sandbox provider implements, and the records that they exchange."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -54,9 +55,14 @@ class SandboxSpec:
     """A registered provider's name, for runs that name none."""
     hidden: tuple[Path, ...] = ()
     """Host folders that hold tests or solutions, which are hidden even if they lie among the host's tools."""
+    mounts: Mapping[str, Path] = field(default_factory=dict)
+    """Host folders that appear read-only, each under a name of its own in the root, such as `/data`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "allowed_hosts", normalize_allowed_hosts(self.network, self.allowed_hosts))
+        for target in self.mounts:
+            if not re.fullmatch(r"/\.?\w[\w.-]*", target):
+                raise ValueError(f"mounts: {target!r} is not a folder directly in the root, such as /data")
 
     @property
     def has_image(self) -> bool:
@@ -169,6 +175,7 @@ class Capabilities:
     storage: bool = False
     snapshots: bool = False
     streams: bool = False
+    mounts: bool = False
     loopback: bool = True
     """Programs can listen on the sandbox's own loopback, and connect to it."""
     root_user: bool = True
@@ -204,6 +211,11 @@ class Provider(ABC):
             raise ConfigError(
                 "this provider has no user but root for this task; give it an image, or use provider=docker"
             )
+        if spec.mounts and not supported.mounts:
+            raise ConfigError("this provider cannot mount the host's folders")
+        for folder in spec.mounts.values():
+            if not folder.is_dir():
+                raise ConfigError(f"mounts: {folder} is not a folder")
         enforced = {
             "memory_mb": supported.memory,
             "the process limit": supported.processes,

@@ -5,6 +5,8 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
 
 from sandgym import plugins
 from sandgym.errors import ConfigError, ProviderError
@@ -32,6 +34,7 @@ class Router(Provider):
 
     def __init__(self, choice: Choice | None, images: ImageConfig, shares: int = 1) -> None:
         """`shares` is how many processes of the run have a provider each, and so divide an account's limits."""
+        self.mounts: dict[str, Path] = {}  # for every sandbox whose provider has that capability
         self._choice = choice
         self._images = images
         self._shares = shares
@@ -43,7 +46,10 @@ class Router(Provider):
         return self._chosen[_routing_key(spec)].capabilities(spec)
 
     def open(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
-        return self._chosen[_routing_key(spec)].open(spec)
+        provider = self._chosen[_routing_key(spec)]
+        if self.mounts and provider.capabilities(spec).mounts:
+            spec = replace(spec, mounts={**spec.mounts, **self.mounts})
+        return provider.open(spec)
 
     async def fetch_image(self, spec: SandboxSpec) -> None:
         await self._chosen[_routing_key(spec)].fetch_image(spec)

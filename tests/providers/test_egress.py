@@ -174,8 +174,8 @@ async def test_in_a_tunnel_a_client_that_does_not_read_holds_up_no_other():
     inside, host = Tunnel(outward.put), Tunnel(inward.put)
     served = asyncio.Queue()
     ends = [
-        asyncio.create_task(inside.receive(inward.get, None)),
-        asyncio.create_task(host.receive(outward.get, served.put_nowait)),
+        asyncio.create_task(inside.receive(inward.get, None, 0)),
+        asyncio.create_task(host.receive(outward.get, served.put_nowait, 2)),
     ]
     data = os.urandom(3_000_000)
     clients = []

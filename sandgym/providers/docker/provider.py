@@ -42,17 +42,21 @@ class DockerProvider(Provider):
         self._connected = Once[tuple[SdkDockerEngine, ImageSpecCache]]()
         self._bridge = Bridge(processes.run, f"sandgym-{secrets.token_hex(8)}", [f"{OWNER_KEY}={owner_label()}"])
         self._cleanup = AsyncExitStack()
+        self._is_engine_local = True  # until it is connected to
 
     def capabilities(self, spec: SandboxSpec) -> Capabilities:
+        common = replace(CAPABILITIES, compose=True, mounts=self._is_engine_local)
         if spec.compose:
-            return replace(CAPABILITIES, compose=True, switches_network=False)
-        return replace(CAPABILITIES, networks=CAPABILITIES.networks | {"allowlist"}, compose=True, snapshots=True)
+            return replace(common, switches_network=False)
+        return replace(common, networks=common.networks | {"allowlist"}, snapshots=True)
 
     async def check(self, spec: SandboxSpec) -> list[str]:
         warnings = await super().check(spec)
         if not shutil.which("docker"):
             raise ConfigError("the docker provider builds and pulls with the docker command, which is not on PATH")
         engine, _ = await self._connect()
+        if spec.mounts and not self._is_engine_local:
+            raise ConfigError(f"the Docker engine at {engine.address} cannot mount this machine's folders")
         info_keys = {"memory_mb": "MemoryLimit", "the process limit": "PidsLimit", "cpus": "CpuCfsQuota"}
         for limit, key in info_keys.items():
             if not engine.info.get(key):
@@ -91,7 +95,8 @@ class DockerProvider(Provider):
                 await engine.call(engine.api.remove_image, image_id, force=True, noprune=True)
 
         async def save_files() -> SavedFiles | None:
-            if (await engine.call(engine.api.inspect_container, name))["Mounts"]:  # a commit leaves volumes out
+            volumes = (await engine.call(engine.api.inspect_container, name))["Mounts"]
+            if any(volume["Destination"] not in spec.mounts for volume in volumes):  # a commit leaves them out
                 return None
             try:
                 image_id = (await run_shielded(engine.call(engine.api.commit, name, pause=False)))["Id"]
@@ -160,6 +165,7 @@ class DockerProvider(Provider):
         async def connect() -> tuple[SdkDockerEngine, ImageSpecCache]:
             engine = await asyncio.to_thread(SdkDockerEngine)
             self._cleanup.callback(engine.close)
+            self._is_engine_local = engine.address.startswith("unix:")
             self._cleanup.push_async_callback(engine.remove_leftovers)
             return engine, ImageSpecCache(self._config, to_docker_platform(engine.info["Architecture"]))
 

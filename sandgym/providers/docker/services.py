@@ -127,6 +127,9 @@ def _install_supervisor(main: dict[str, Any], spec: SandboxSpec, image: Image, c
     }
     main |= {"stdin_open": True, "tty": False, "init": False, "cpus": cpus}
     main |= {"cap_add": ["LEASE"], "mem_limit": f"{spec.memory_mb}m", "memswap_limit": f"{spec.memory_mb}m"}
+    for target, folder in spec.mounts.items():
+        mount = {"type": "bind", "source": _escape_dollars(str(folder.resolve())), "target": target, "read_only": True}
+        main.setdefault("volumes", []).append(mount)
     task_env = {name: _escape_dollars(value) for name, value in spec.env.items()}
     main["environment"] = main.get("environment", {}) | task_env
     return workdir

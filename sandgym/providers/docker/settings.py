@@ -56,6 +56,10 @@ def make_container_settings(
             "MemorySwap": spec.memory_mb * 2**20,
             "PidsLimit": spec.processes,
             "NanoCpus": int(choose_cpus(spec, engine_info) * 1e9),
+            "Mounts": [
+                {"Type": "bind", "Source": str(folder.resolve()), "Target": target, "ReadOnly": True}
+                for target, folder in spec.mounts.items()
+            ],
             "Init": False,
             "CapAdd": ["LEASE"],  # see drop_lease_capability in supervisor.sh
             "LogConfig": {"Type": "none"},

@@ -35,9 +35,9 @@ async def run_egress_sidecar(
             shell = StreamShell(await stack.enter_async_context(run_container(engine, name, settings)), "/")
             stream = await stack.enter_async_context(open_container_stream(engine, name, shell, "", command))
             if await stream.read() != tunnel.LISTENING:
-                raise SandboxError(f"{image.name}, which is images.default, needs Python 3.8 or later")
+                raise SandboxError(f"{image.name}, which is images.default, needs Python 3.7 or later")
         except SandboxError as error:
             raise ProviderError(f"could not start the egress proxy: {error}") from None
         proxy = await stack.enter_async_context(EgressProxy(sandbox, spec))
-        proxy.keep_running(tunnel.Tunnel(stream.write).receive(stream.read, proxy.serve))
+        proxy.keep_running(tunnel.Tunnel(stream.write).receive(stream.read, proxy.serve, 2 * MAX_CONNECTIONS))
         yield

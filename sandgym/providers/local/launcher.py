@@ -1,11 +1,13 @@
 """Starts the launcher, the process of the runtime from which sandboxes are forked."""
 
+import asyncio
 import os
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -116,13 +118,18 @@ class NamespaceLauncher:
     def __init__(self, host: HostInfo, folders: Callable[[], dict[str, Path]] = dict) -> None:
         self._host = host
         self._list_folders = folders
-        self._launcher = Launcher(self._enter_namespaces)
-        self.spawn = self._launcher.spawn
+        self._launchers: dict[frozenset[tuple[str, Path]], Launcher] = {}  # one can reach only what it started with
+
+    def spawn(self) -> None:
+        """Start the launcher of sandboxes with no mounts, and do not wait for it."""
+        self._get_launcher({}).spawn()
 
     @asynccontextmanager
-    async def start_init(self, steps: Sequence[Step]) -> AsyncIterator[NamespaceInit]:
+    async def start_init(
+        self, steps: Sequence[Step], spec_mounts: Mapping[str, Path] | None = None
+    ) -> AsyncIterator[NamespaceInit]:
         """Start an init that has taken `steps`, and keep it running for the block."""
-        launcher = await self._launcher.get_client()
+        launcher = await self._get_launcher(spec_mounts or {}).get_client()
         client = await launcher.connect("start_namespace_init")
         try:
             yield NamespaceInit(client, await client.call("prepare", steps))
@@ -130,14 +137,21 @@ class NamespaceLauncher:
             await client.close()
 
     async def close(self) -> None:
-        """End the launcher."""
-        await run_shielded(self._launcher.close())
+        """End the launchers."""
+        await run_shielded(asyncio.gather(*(launcher.close() for launcher in self._launchers.values())))
 
-    async def _enter_namespaces(self, launcher: Client, pid: int) -> None:
+    def _get_launcher(self, spec_mounts: Mapping[str, Path]) -> Launcher:
+        key = frozenset(spec_mounts.items())
+        if key not in self._launchers:
+            self._launchers[key] = Launcher(partial(self._enter_namespaces, spec_mounts))
+        return self._launchers[key]
+
+    async def _enter_namespaces(self, spec_mounts: Mapping[str, Path], launcher: Client, pid: int) -> None:
         id_map = self._host.id_map
         if id_map is None:
             raise ProviderError(f"this host forbids namespaces ({self._host.namespace_problem})")
-        binds, steps = mounts.plan_launcher_root(self._list_folders())
+        folders = {mounts.MOUNTS + target: Path(folder).resolve() for target, folder in spec_mounts.items()}
+        binds, steps = mounts.plan_launcher_root(self._list_folders() | folders)
         await launcher.call("unshare")
         await id_map.write(pid)
         if id_map.root_ids[0] == os.geteuid():

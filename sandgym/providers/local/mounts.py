@@ -18,6 +18,7 @@ SANDBOX_ROOT = "/box"
 GRADER_ROOT = "/grader"
 SCRATCH = "/scratch"  # every sandbox's writable layer is there, so an init hides it once it has its own
 LAYERS = "/l"
+MOUNTS = "/mounts"  # under which the launcher has a spec's `mounts`
 LAYER = "/layer"
 DEVICES = "null", "zero", "full", "random", "urandom", "tty"
 DEVICE_LINKS = {
@@ -100,6 +101,7 @@ def _plan_system_mounts(root: str, spec: SandboxSpec) -> list[Step]:
         ("mount", f"{root}/dev/pts", "devpts", "newinstance,ptmxmode=0666,mode=620"),
         _mount_tmpfs(f"{root}/dev/shm", SHARED_MEMORY_MB, mode="1777"),
     ]
+    steps += [("bind", root + target, MOUNTS + target) for target in spec.mounts]
     if not spec.has_image:
         steps.append(("share_entries", root, "/", [path[1:] for path in HOST_PATHS]))
     return [*steps, ("enter", root)]

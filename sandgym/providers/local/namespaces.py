@@ -71,6 +71,7 @@ class NamespaceProvider(Provider):
             storage=not spec.has_image,
             snapshots=True,
             streams=True,
+            mounts=True,
         )
 
     async def check(self, spec: SandboxSpec) -> list[str]:
@@ -130,9 +131,9 @@ class NamespaceProvider(Provider):
                 raise ProviderError(
                     f"the image's USER needs subordinate ids: use provider=docker, or {GET_SUBORDINATE_IDS}"
                 )
-            return await stack.enter_async_context(self._store.layers.overlay(image, archive))
+            return await stack.enter_async_context(self._store.layers.overlay(image, archive, spec.mounts))
         steps = mounts.plan_host_tools_init(spec, spec.workdir or HOST_TOOLS_IMAGE.workdir, empty=bool(archive))
-        init = await stack.enter_async_context(self._launcher.start_init(steps))
+        init = await stack.enter_async_context(self._launcher.start_init(steps, spec.mounts))
         if archive:
             await init.unpack(archive, mounts.SANDBOX_ROOT)
         return init

@@ -26,4 +26,16 @@ class ClippedBuffer:
         if not self.bytes_cut:
             return data
         middle = self._limit // 2
-        return b"%b\n[... %d bytes cut ...]\n%b" % (data[:middle], self.bytes_cut, data[middle:])
+        return join_around_cut(data[:middle], self.bytes_cut, data[middle:])
+
+
+def join_around_cut(head: bytes, bytes_cut: int, tail: bytes) -> bytes:
+    """Join the two ends of an output, with a line between them that says how much is missing."""
+    return b"%b\n[... %d bytes cut ...]\n%b" % (head, bytes_cut, tail)
+
+
+def clip_text(text: str, limit: int) -> str:
+    """Keep the first and last bytes of `text`, `limit` in all."""
+    buffer = ClippedBuffer(limit)
+    buffer.add(text.encode(errors="replace"))
+    return bytes(buffer).decode(errors="replace")

@@ -18,13 +18,24 @@ set -m # the shell gets a process group of its own, and default signal handling
 trap : HUP INT QUIT ILL TRAP ABRT BUS FPE USR1 SEGV USR2 PIPE ALRM TERM XCPU XFSZ VTALRM SYS # bash would catch these and exit
 
 # The shell saves its state after each command, so that its successor can go on after an exit or a timeout.
+# Variables that are not exported take longer to list, so they are saved only at an exit, such as `set -e` causes.
 # Its descriptors: 7 command output, 8 exit status.
 prelude='
 echo 1000 >/proc/self/oom_score_adj
 [ -s STATE ] && { unset $(compgen -e); . STATE; }
 __save() { { builtin declare -px; builtin declare -f; builtin umask -p; builtin printf "cd -- %q\n" "$PWD"; } >|STATE; }
-__done() { __save; builtin printf "..%d\n" "$1" >&8; }
-trap __save EXIT'
+__done() { builtin set +e; __save; builtin printf "..%d\n" "$1" >&8; }
+__exit() {
+    builtin set +eu; builtin unset IFS; __save
+    for __name in $(builtin compgen -v); do
+        case $__name in
+        _ | __* | BASH* | COMP_* | DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS | HISTCMD | LINENO | PIPESTATUS) ;;
+        PPID | RANDOM | SECONDS | SHELLOPTS | SRANDOM | UID) ;;
+        *) builtin declare -p "$__name" ;;
+        esac
+    done >>STATE
+}
+trap __exit EXIT'
 
 # Prepare the sandbox, start any entrypoint, and record which processes run before the agent acts. With $1, the agent's
 # shell starts with what ~/.bashrc sets.

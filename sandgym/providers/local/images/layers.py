@@ -4,7 +4,7 @@ import asyncio
 import os
 import shlex
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -70,10 +70,12 @@ class Layers:
                     await self._unpack(image, builder, missing)
 
     @asynccontextmanager
-    async def overlay(self, image: Image, archive: IO[bytes] | None) -> AsyncIterator[NamespaceInit]:
+    async def overlay(
+        self, image: Image, archive: IO[bytes] | None, spec_mounts: Mapping[str, Path]
+    ) -> AsyncIterator[NamespaceInit]:
         """Start a namespace init with a writable layer over `image` at /box. `archive` holds a snapshot's layer."""
         try:
-            async with self._mount_overlay(image, archive) as init:
+            async with self._mount_overlay(image, archive, spec_mounts) as init:
                 yield init
         finally:
             task = asyncio.current_task()
@@ -82,9 +84,14 @@ class Layers:
                 self._scratch.check_disk_space()
 
     @asynccontextmanager
-    async def _mount_overlay(self, image: Image, archive: IO[bytes] | None) -> AsyncIterator[NamespaceInit]:
+    async def _mount_overlay(
+        self, image: Image, archive: IO[bytes] | None, spec_mounts: Mapping[str, Path]
+    ) -> AsyncIterator[NamespaceInit]:
         scratch = self._scratch
-        async with scratch.folder("upper", "work") as folder, scratch.start_init({mounts.LAYER: folder}) as init:
+        async with (
+            scratch.folder("upper", "work") as folder,
+            scratch.start_init({mounts.LAYER: folder}, spec_mounts) as init,
+        ):
             if archive:
                 await init.unpack(archive, UPPER_DIR)
             lower = ":".join(f"{mounts.LAYERS}/{name}" for name in list_layer_names(image))

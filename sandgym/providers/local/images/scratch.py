@@ -48,12 +48,14 @@ class Scratch:
         finally:
             await run_shielded(self._remove(folder))
 
-    def start_init(self, folders: Mapping[str, Path]) -> AbstractAsyncContextManager[NamespaceInit]:
+    def start_init(
+        self, folders: Mapping[str, Path], spec_mounts: Mapping[str, Path] | None = None
+    ) -> AbstractAsyncContextManager[NamespaceInit]:
         """Start an init that has these scratch `folders`, by path, and sees no other."""
         binds = [
             ("bind", path, f"{mounts.SCRATCH}/{folder.relative_to(self.path)}") for path, folder in folders.items()
         ]
-        return self.launcher.start_init([*binds, ("hide", mounts.SCRATCH)])
+        return self.launcher.start_init([*binds, ("hide", mounts.SCRATCH)], spec_mounts)
 
     def check_disk_space(self) -> None:
         """Raise ProviderError if the disk is full."""

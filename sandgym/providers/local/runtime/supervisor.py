@@ -31,6 +31,7 @@ LONGEST_POLL_SECONDS = 3600
 AGENT_STATE_FILE = "/dev/shm/.shell"
 
 # The shell saves its state after each command, so that its successor can go on after an exit or a timeout.
+# Variables that are not exported take longer to list, so they are saved only at an exit, such as `set -e` causes.
 # Its descriptors: 7 command output, 8 exit status.
 PRELUDE = """
 echo 1000 >/proc/self/oom_score_adj
@@ -38,8 +39,18 @@ echo 1000 >/proc/self/oom_score_adj
 __save() {
     { builtin declare -px; builtin declare -f; builtin umask -p; builtin printf "cd -- %q\\n" "$PWD"; } >|STATE
 }
-__done() { __save; builtin printf "%d\\n" "$1" >&8; }
-trap __save EXIT
+__done() { builtin set +e; __save; builtin printf "%d\\n" "$1" >&8; }
+__exit() {
+    builtin set +eu; builtin unset IFS; __save
+    for __name in $(builtin compgen -v); do
+        case $__name in
+        _ | __* | BASH* | COMP_* | DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS | HISTCMD | LINENO | PIPESTATUS) ;;
+        PPID | RANDOM | SECONDS | SHELLOPTS | SRANDOM | UID) ;;
+        *) builtin declare -p "$__name" ;;
+        esac
+    done >>STATE
+}
+trap __exit EXIT
 """
 RUN_COMMAND = b"builtin eval -- '%b' </dev/null >&7 2>&7 7>&- 8>&-\n__done $?\n"
 REPORT_READY = b"builtin echo 0 >&8\n"
