@@ -17,6 +17,8 @@ class ToolCall:
     name: str
     arguments: str
     id: str = ""
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What an endpoint sent with the call and wants back, such as Gemini's `extra_content`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,18 @@ class Message:
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What an endpoint sent with the reply and wants back, such as DeepSeek's `reasoning_content`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """An endpoint's token counts for one request. The last two are parts of the first two."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +66,7 @@ class Segment:
     versions: tuple[int, ...] | None = None
     messages: tuple[Message, ...] = ()  # what it stands for, unless it is a reply of plain text
     tools: tuple[ToolSpec, ...] = ()  # where a conversation begins
+    usage: Usage | None = None  # for a reply from an endpoint, which has no ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +92,16 @@ class Trajectory:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(len(segment.logprobs or ()) for segment in self.segments)
+        return sum(part.usage.completion_tokens if part.usage else len(part.logprobs or ()) for part in self.segments)
+
+    @property
+    def reply_count(self) -> int:
+        return sum(segment.logprobs is not None for segment in self.segments)
+
+    @property
+    def conversation_count(self) -> int:
+        """How many leaves it has, each of which trains as a row."""
+        return len(self._leaves())
 
     def ids(self, segment: int | None) -> list[int]:
         """Collect the tokens from the root to the end of `segment`."""
@@ -165,6 +189,8 @@ class Episode:
     """What the guard undid or caught."""
     refused_hosts: tuple[str, ...] = ()
     """Each `host:port` that the task's network allowlist refused."""
+    agent: str = ""
+    """In a run that mixes agents, the one that played it."""
     grader_output: str = ""
     retries: int = 0
     instructions: tuple[str, ...] = ()

@@ -20,9 +20,9 @@ RECENT_MESSAGE_BYTES = 600, 600, 600, 600, 3000  # of the last five, so that the
 async def load_chat_model(config: Config, model: str, stack: AsyncExitStack) -> ChatModel:
     """Start or connect to `model` on the config's engine, until `stack` closes. An endpoint needs no torch."""
     if isinstance(config.engine, OpenAIConfig):
-        from sandgym.policy.engines.openai import Endpoint
+        from sandgym.policy.engines.openai.endpoint import Endpoint
 
-        endpoint = Endpoint(config.engine, model, config.sampling.temperature)
+        endpoint = Endpoint(config.engine, model, config.sampling)
         stack.push_async_callback(endpoint.server.close)
         return endpoint
     from sandgym.loops.inference import serve

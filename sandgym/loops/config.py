@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from sandgym.agents import MIX
 from sandgym.envs.datasets.sources import Sources, load_task_set
 from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.envs.grading.graders import GradingConfig
@@ -36,6 +37,11 @@ class AgentChoice(Choice):
     """An agent's name and its options."""
 
     name: str = "bash"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_list(cls, data: Any) -> Any:
+        return {"name": MIX, "agents": list(data)} if isinstance(data, list | tuple) else data
 
 
 class EvalConfig(Settings):
@@ -103,7 +109,7 @@ class Config(TrainConfig):
     """[Reward functions](rewards.md#reward-functions), whose weighted scores are added to the task's reward. Each is
     `length`, `judge` or `module:attr`, or a table of that `name`, a `weight` and its options."""
     agent: AgentChoice = AgentChoice()
-    """An [agent](agents.md)'s name, or a table of `name` and its options."""
+    """An [agent](agents.md)'s name, or a table of `name` and its options. With a list of them, each group uses one."""
     provider: Choice | None = None
     """A [provider](providers.md)'s name, or a table of `name` and its options. Unset, each task's own, else
     `HARBOR_ENV_TYPE`, else `local` where it can run the task, else `docker`."""
@@ -219,6 +225,11 @@ class Config(TrainConfig):
             raise ValueError("engine.sync: lora sends adapters, so it needs learner.lora")
         if isinstance(self.engine, VllmConfig) and self.engine.sleep and self.max_staleness:
             raise ValueError("engine.sleep: with max_staleness above 0, the servers sample while the learner works")
+        if self.sampling.top_p != 1 and self.engine.name != "openai":
+            raise ValueError(
+                "sampling.top_p: only 1 is supported but on the openai engine, as the trainer scores the whole "
+                "distribution; lower the temperature"
+            )
         # Not dtype, which presets set for training.
         for key in ("template_options", "renderer", "limits.context", "device", "float32_head"):
             if self.engine.name == "openai" and self.changed(key):

@@ -23,7 +23,8 @@ MUTABLE_KEYS = (
     "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same
 )  # fmt: skip
-JUDGE_CONNECTION_KEYS = "url", "api_key_env", "retries", "timeout"  # which a resume may change too
+FIXED_SUBKEYS = "trainer.name.", "engine.options."  # which are not mutable with the rest of their tables
+JUDGE_CONNECTION_KEYS = "url", "api_key_env", "retries", "rate_limit_seconds", "timeout"  # which are mutable too
 
 
 def find_run_to_resume(out: Path | None, resume: bool, command: str) -> RunFolder | None:
@@ -55,7 +56,11 @@ def check_config_changes(folder: RunFolder, config: Config, also_fixed: Collecti
         if old.get(key) != new.get(key)
     }
     mutable = tuple(f"{key}." for key in MUTABLE_KEYS if key not in also_fixed)
-    refused = [text for key, text in changes.items() if key == "trainer.name" or not f"{key}.".startswith(mutable)]
+    refused = [
+        text
+        for key, text in changes.items()
+        if f"{key}.".startswith(FIXED_SUBKEYS) or not f"{key}.".startswith(mutable)
+    ]
     if refused:
         raise ConfigError(
             f"--resume cannot change {', '.join(refused)}. Give {folder.config_path} as the config, "

@@ -17,12 +17,11 @@ be encoded as a segment with no parent, which starts a new row.
 """
 
 import copy
+import json
 import math
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from sandgym.envs.clock import Clock
@@ -30,38 +29,15 @@ from sandgym.envs.limits import Limits
 from sandgym.errors import ChatTemplateError, ConfigError, EngineError, PolicyLimit
 from sandgym.policy.engine import Completion, Engine, Request
 from sandgym.policy.history import NO_PREFIX, EarlierAttempts, LastTurn, MessageHistory, Prefix
-from sandgym.policy.rendering.reasoning import split_reasoning
-from sandgym.records import Message, Segment, ToolCall, ToolSpec, Trajectory
+from sandgym.policy.parsing import ReplyParser
+from sandgym.policy.reply import NO_OPTIONS, Reply, ReplyOptions
+from sandgym.records import Message, Segment, ToolSpec, Trajectory, Usage
 from sandgym.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from sandgym.policy.rendering.template import Encoded, Template
 
-PROMPT_END_TOKENS = 24  # enough for a marker that opens reasoning, even byte by byte
-
-
-@dataclass(frozen=True)
-class Reply:
-    """The model's reply to one call of `Chat.complete`."""
-
-    text: str
-    """Everything that was sampled, with any reasoning. Act on `content`."""
-    cut: bool
-    """Whether a token budget ended the reply before the model did."""
-    content: str
-    """The answer: the text without `reasoning` and `tool_calls`."""
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    problem: str = ""
-    """Why a tool call is malformed, if one is. `tool_calls` is then empty."""
-    prompt_tokens: int = 0
-    tokens: int = 0
-    """How many tokens were sampled."""
-
-    @cached_property
-    def message(self) -> Message:
-        """The reply as a message, to append to the history unchanged."""
-        return Message("assistant", self.content, self.tool_calls)
+BYTES_PER_TOKEN = 4  # an estimate, for a model whose tokenizer is not at hand
 
 
 class Chat:
@@ -70,6 +46,9 @@ class Chat:
     Subclasses generate the replies, in `_complete`. This class itself is what an agent with no model gets.
     """
 
+    context: int | None = None
+    """The most tokens in a prompt and its reply together, or None where only a server knows."""
+
     def __init__(self, limits: Limits, clock: Clock, seed: int) -> None:
         self._limits = limits
         self._clock = clock
@@ -77,6 +56,7 @@ class Chat:
         self._segments: list[Segment] = []
         self._history = MessageHistory()
         self._earlier_attempts: EarlierAttempts | None = None
+        self._latest_tools: tuple[ToolSpec, ...] = ()
         self._tokens_spent = 0  # includes what is reserved for calls in flight
 
     @property
@@ -88,23 +68,39 @@ class Chat:
         """Return the index of the latest reply's segment, or None before the first reply."""
         return len(self._segments) - 1 if self._segments else None
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> Reply:
+    async def complete(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), options: ReplyOptions = NO_OPTIONS
+    ) -> Reply:
         """Sample a reply to the whole history, reusing the tokens of its longest recorded prefix.
 
-        Raises PolicyLimit when the context or the episode's tokens are used up.
+        Raises PolicyLimit when the context or the episode's tokens are used up. A call that is cancelled records
+        nothing.
         """
         messages = tuple(messages)
         if self._earlier_attempts:
             messages = self._earlier_attempts.replace_opening(messages)
-        return await self._complete(messages, copy.deepcopy(tuple(tools)))  # the agent may mutate its tools later
+        if tuple(tools) != self._latest_tools:
+            self._latest_tools = copy.deepcopy(tuple(tools))  # the agent may mutate its tools later
+        return await self._complete(messages, self._latest_tools, options)
+
+    def count_tokens(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> int:
+        """Return the length of the prompt that `complete` would sample after. For an endpoint it is an estimate."""
+        if self._earlier_attempts:
+            messages = self._earlier_attempts.preview(tuple(messages))
+        return self._count_tokens(tuple(messages), tuple(tools))
 
     def start_next_attempt(self, result: str) -> None:
         """Begin a new attempt. The agent's next conversation continues the last one, after the text `result`."""
         if self._history.latest_messages:
             self._earlier_attempts = EarlierAttempts(self._history.latest_messages, result)
 
-    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
+    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec], options: ReplyOptions) -> Reply:
         raise EngineError("the agent asked for a reply, but declares uses_model = False")
+
+    def _count_tokens(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> int:
+        texts = [message.content for message in messages] + [json.dumps(tool) for tool in tools]
+        texts += [call.arguments for message in messages for call in message.tool_calls]
+        return math.ceil(len("".join(texts).encode(errors="replace")) / BYTES_PER_TOKEN)
 
     @contextmanager
     def _reserve_tokens(self, context_left: int) -> Iterator[int]:
@@ -135,10 +131,11 @@ class Chat:
         suffix_text: str,
         suffix_ids: tuple[int, ...] = (),
         completion: Completion | None = None,
+        usage: Usage | None = None,
     ) -> None:
         """Append two segments: the suffix, which is the part of the prompt after `prefix`, and then the reply.
 
-        An engine that gives only text passes no `suffix_ids` and no `completion`.
+        An engine that gives only text passes its `usage`, and no `suffix_ids` or `completion`.
         """
         suffix_index = len(self._segments)
         suffix_segment = Segment(
@@ -149,7 +146,7 @@ class Chat:
             tools=tuple(tools) if prefix.segment is None else (),
         )
         verbatim = Message("assistant", reply.text)
-        is_plain_text = reply.message == verbatim or not (tools or reply.tool_calls)
+        is_plain_text = reply.message == verbatim or not (tools or reply.tool_calls or reply.extra)
         reply_segment = Segment(
             parent=suffix_index,
             ids=completion.ids if completion else (),
@@ -157,6 +154,7 @@ class Chat:
             logprobs=completion.logprobs if completion else (),
             versions=completion.versions if completion else (),
             messages=() if is_plain_text else (reply.message,),
+            usage=usage,
         )
         self._segments += [suffix_segment, reply_segment]
         self._history.add(messages, tools, reply.message, segment=suffix_index + 1, alias=verbatim)
@@ -184,23 +182,29 @@ class Policy:
         return _TokenChat(self, limits, clock, seed)
 
 
+@contextmanager
+def _as_chat_template_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # a chat template is arbitrary code, and can raise anything
+        raise ChatTemplateError(f"the model cannot take this conversation: {error!r:.400}") from error
+
+
 class _TokenChat(Chat):
     """A chat with a `Policy`, which records token ids and log-probs."""
 
     def __init__(self, policy: Policy, limits: Limits, clock: Clock, seed: int) -> None:
         super().__init__(limits, clock, seed)
+        self.context = policy.context
         self._policy = policy
         self._request_count = 0
         self._latest_ids: tuple[int, ...] = ()  # the latest prompt and reply, which the next turn usually continues
 
-    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> Reply:
+    async def _complete(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec], options: ReplyOptions) -> Reply:
         policy = self._policy
-        try:
-            prefix, suffix = self._encode_prompt(messages, tools)
-        except ConfigError:
-            raise
-        except Exception as error:  # a chat template is arbitrary code, and can raise anything
-            raise ChatTemplateError(f"the model cannot take this conversation: {error!r:.400}") from error
+        prefix, suffix = self._encode_prompt(messages, tools)
         prompt = self._ids_through(prefix.segment) + suffix.ids
         if len(prompt) >= policy.context and not self._segments:  # not a PolicyLimit, as the policy has not acted yet
             raise EngineError(f"the first prompt has {len(prompt)} tokens, and limits.context is {policy.context}")
@@ -218,13 +222,17 @@ class _TokenChat(Chat):
             )
             completion = await policy.engine.generate(request)
         _check_completion(completion)
+        reply, completion = ReplyParser(policy.template, request, tools, options).parse(completion)
         self._tokens_spent += len(completion.ids)
-
-        reply = self._parse_reply(request, completion, tools)
         self._record(messages, tools, reply, prefix, suffix.text, suffix.ids, completion)
         self._latest_ids = prompt + completion.ids
         return reply
 
+    def _count_tokens(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> int:
+        prefix, suffix = self._encode_prompt(messages, tools)
+        return len(self._ids_through(prefix.segment)) + len(suffix.ids)
+
+    @_as_chat_template_error()
     def _encode_prompt(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> tuple[Prefix, "Encoded"]:
         """Split the prompt into a recorded prefix, which may be empty, and a newly encoded suffix."""
         template = self._policy.template
@@ -249,39 +257,6 @@ class _TokenChat(Chat):
     def _ids_through(self, segment: int | None) -> tuple[int, ...]:
         """Return all tokens from the start of a conversation to the end of `segment`."""
         return self._latest_ids if segment == self.latest_reply() else tuple(self.trajectory.ids(segment))
-
-    def _parse_reply(self, request: Request, completion: Completion, tools: Sequence[ToolSpec]) -> Reply:
-        """Decode a completion, set its reasoning apart, and if there are tools, read the calls in its answer."""
-        template = self._policy.template
-        text_ids = completion.ids
-        if text_ids and text_ids[-1] in request.stop:
-            text_ids = text_ids[:-1]
-        text = template.decode(text_ids)
-        reasoning, answer = split_reasoning(text, template.decode(request.prompt[-PROMPT_END_TOKENS:]))
-        reply = Reply(
-            text=text,
-            cut=completion.finish == "length",
-            content=answer,
-            reasoning=reasoning,
-            prompt_tokens=len(request.prompt),
-            tokens=len(completion.ids),
-        )
-        if not tools:
-            return reply
-        parsed = template.tool_format.parser.parse(answer, _find_answer_ids(template, text_ids, answer), tools)
-        calls = tuple(replace(call, id=f"call_{request.turn}_{index}") for index, call in enumerate(parsed.calls))
-        return replace(reply, content=parsed.content, tool_calls=calls, problem=parsed.problem)
-
-
-def _find_answer_ids(template: "Template", ids: tuple[int, ...], answer: str) -> tuple[int, ...]:
-    """Return the tokens of a reply's answer: as sampled if it ends the reply, so that text stays text."""
-    answer = answer.strip()
-
-    def decode_from(index: int) -> str:
-        return template.decode(ids[index:]).strip()
-
-    start = bisect_left(range(len(ids)), True, key=lambda index: len(decode_from(index)) <= len(answer))
-    return ids[start:] if decode_from(start) == answer else template.encode(answer)
 
 
 def _check_completion(completion: Completion) -> None:

@@ -3,13 +3,14 @@
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -25,15 +26,9 @@ class Sampling(Settings):
 
     temperature: float = Field(default=1.0, ge=0)
     """The sampling temperature. 0 is greedy decoding, which cannot be used for training."""
-    top_p: float = 1.0
-    """The nucleus sampling threshold. Only 1 is accepted, since the trainer scores the whole distribution."""
-
-    @field_validator("top_p")
-    @classmethod
-    def _refuse_nucleus_sampling(cls, top_p: float) -> float:
-        if top_p != 1:
-            raise ValueError("only 1 is supported, as the trainer scores the whole distribution; lower the temperature")
-        return top_p
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """The nucleus sampling threshold, for the `openai` engine. The others accept only 1, since the trainer scores the
+    whole distribution."""
 
 
 def _validate_url(url: str) -> str:
@@ -126,6 +121,15 @@ def find_installed_vllm() -> str | None:
     return shutil.which(Path(sys.executable).with_name("vllm")) or shutil.which("vllm")
 
 
+REQUEST_FIELDS = {
+    "model": "the key model",
+    "temperature": "sampling.temperature",
+    "top_p": "sampling.top_p",
+    **dict.fromkeys(["max_tokens", "max_completion_tokens"], "limits.tokens_per_turn"),
+    **dict.fromkeys(["messages", "tools", "stream", "n"], "sandgym"),
+}
+
+
 class OpenAIConfig(ServerConfig):
     """The engine that evaluates a model behind an OpenAI-compatible endpoint."""
 
@@ -135,6 +139,17 @@ class OpenAIConfig(ServerConfig):
     """The endpoint's base URL, which is what comes before `/chat/completions`."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the endpoint's API key, if it needs one."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Further fields for each request's body, as in `{reasoning_effort: high}`."""
+    rate_limit_seconds: NonNegativeFloat = 180
+    """How long a request may wait out the endpoint's rate limit, besides its `retries`."""
+
+    @field_validator("options")
+    @classmethod
+    def _refuse_own_fields(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options.keys() & REQUEST_FIELDS.keys():
+            raise ValueError(f"{name} is set by {REQUEST_FIELDS[name]}")
+        return options
 
 
 EngineConfig = Annotated[EmbeddedConfig | VllmConfig | OpenAIConfig, by_name(EmbeddedConfig, VllmConfig, OpenAIConfig)]

@@ -132,7 +132,12 @@ class EarlierAttempts:
     def replace_opening(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
         """Put the earlier conversation in place of the opening messages, which are those of the first call."""
         self._opening = self._opening or messages
-        if messages[: len(self._opening)] != self._opening:
+        return self.preview(messages)
+
+    def preview(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Return what `replace_opening` would, without taking `messages` for the first call's."""
+        opening = self._opening or messages
+        if messages[: len(opening)] != opening:
             return messages
-        result_and_task = Message("user", f"{self._result}\n\n{self._opening[-1].content}")
-        return (*self._messages, result_and_task, *messages[len(self._opening) :])
+        result_and_task = Message("user", f"{self._result}\n\n{opening[-1].content}")
+        return (*self._messages, result_and_task, *messages[len(opening) :])

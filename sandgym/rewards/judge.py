@@ -7,11 +7,12 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from sandgym.policy.config import OpenAIConfig
 from sandgym.policy.engines.http import ServerClient, ServerError
-from sandgym.policy.engines.openai import read_choice
+from sandgym.policy.engines.openai.response import read_response
 from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Episode
 from sandgym.rewards.judge_config import JudgeConfig
 from sandgym.rewards.score import Score
+from sandgym.utils.text import replace_surrogates
 
 SYSTEM_PROMPT = """\
 You grade the work of an AI agent. The user message is a JSON object whose "transcript" lists what the agent was told \
@@ -40,7 +41,11 @@ class Judge:
         self._config = config
         self._criteria = config.named_criteria
         endpoint = OpenAIConfig(
-            url=config.url, api_key_env=config.api_key_env, retries=config.retries, timeout=config.timeout
+            url=config.url,
+            api_key_env=config.api_key_env,
+            retries=config.retries,
+            rate_limit_seconds=config.rate_limit_seconds,
+            timeout=config.timeout,
         )
         self._server = ServerClient(config.url, endpoint, use_proxy=True, retry_timeouts=True)
         self._system_prompt = SYSTEM_PROMPT.format(
@@ -56,7 +61,7 @@ class Judge:
         transcript = json.dumps({"transcript": self._shorten_transcript(episode)}, ensure_ascii=False, indent=1)
         messages = [
             {"role": "system", "content": self._system_prompt},
-            {"role": "user", "content": transcript.encode(errors="replace").decode()},
+            {"role": "user", "content": replace_surrogates(transcript)},
         ]
         body: dict[str, Any] = {"model": self._config.model, "messages": messages}
         if self._config.temperature is not None:
@@ -95,8 +100,7 @@ class Judge:
 
     def _parse_verdicts(self, response: Any) -> dict[str, _Verdict]:
         """Read a verdict for each criterion. Anything else is a failed request, and is retried."""
-        _, message = read_choice(self._server.url, response)
-        _, answer = split_reasoning(message.content)
+        answer = read_response(self._server.url, response)[0].content
         try:
             data = json.loads(answer[answer.index("{") : answer.rindex("}") + 1])  # models like to add a code fence
             return TypeAdapter(dict[str, _Verdict]).validate_python({name: data[name] for name in self._criteria})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from sandgym.policy.config import Url
 from sandgym.utils.settings import Settings, one_or_more
@@ -38,6 +38,8 @@ class JudgeConfig(Settings):
     """A longer transcript loses its middle. Keep it within the judge's context, or long episodes would abort."""
     retries: NonNegativeInt = 3
     """How many times a request is retried after a network error, a timeout, a failing server or a bad verdict."""
+    rate_limit_seconds: NonNegativeFloat = 180
+    """How long a request may wait out the endpoint's rate limit, besides its `retries`."""
     timeout: PositiveFloat = 120
     """The time limit in seconds for one request."""
 

@@ -45,10 +45,11 @@ def _to_atif(episode: Episode, agent: Mapping[str, Any]) -> dict[str, Any]:
     segments = episode.trajectory.segments
     tools = segments[0].tools if segments else ()
     steps = _build_steps(episode)
+    name_in_mix = {"name": f"sandgym/{episode.agent}"} if episode.agent else {}
     return {
         "schema_version": "ATIF-v1.8",
         "session_id": episode.id,
-        "agent": {**agent, "tool_definitions": tools or None},
+        "agent": {**agent, **name_in_mix, "tool_definitions": tools or None},
         "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
         "final_metrics": {"total_completion_tokens": episode.trajectory.sampled_tokens, "total_steps": len(steps)},
         "extra": {name: getattr(episode, name) for name in EXTRA_FIELDS},
@@ -84,6 +85,12 @@ def _build_reply_step(trajectory: Trajectory, reply: TranscriptEntry) -> AtifSte
             "completion_tokens": len(segment.ids),
             "completion_token_ids": segment.ids,
             "logprobs": segment.logprobs,
+        }
+    elif usage := segment.usage:
+        step["metrics"] = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "cached_tokens": usage.cached_tokens,
         }
     return step
 

@@ -30,6 +30,7 @@ LOG_FILES = "episodes.jsonl", "metrics.jsonl"
 # Matches an escaped backslash, a surrogate pair, or as group 1 a lone surrogate, which strict JSON readers refuse.
 SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 PLUGIN_KEYS = "agent", "provider", "rewards"  # the config's keys that take any options, and so may hold secrets
+ENDPOINT_FIELDS = "extra", "usage"  # which most messages and segments lack, and are then left out
 IDENTIFYING_FIELDS = "id", "task", "kind", "group"
 
 T = TypeVar("T")
@@ -37,14 +38,19 @@ T = TypeVar("T")
 
 def episode_to_json(episode: Episode) -> str:
     """Serialise an episode as one line of JSON, with known secrets masked, and U+FFFD for each lone surrogate."""
-    # Records hold only plain values, so this skips the deep copy that `asdict` would make of every token.
-    line = json.dumps(episode, default=lambda record: {name: getattr(record, name) for name in record.__slots__})
+    line = json.dumps(episode, default=_list_fields)
     if any(json.dumps(secret)[1:-1] in line for secret in known_secrets()):
         fields = json.loads(line)
         line = json.dumps(redact(fields) | {name: fields[name] for name in IDENTIFYING_FIELDS})
     if "\\ud" not in line:
         return line
     return SURROGATE_ESCAPE.sub(lambda match: r"\ufffd" if match[1] else match[0], line)
+
+
+def _list_fields(record: Any) -> dict[str, Any]:
+    """Return a record's fields, without the deep copy that `asdict` would make of every token."""
+    fields = {name: getattr(record, name) for name in record.__slots__}
+    return {name: value for name, value in fields.items() if value or name not in ENDPOINT_FIELDS}
 
 
 def append_line(path: Path, line: str) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from sandgym.records import Episode, Group, Outcome
 
+USAGE_METRICS = "prompt_tokens", "cached_tokens", "reasoning_tokens"
+
 
 class EpisodeStats:
     """Running counts, so that a long run need not keep its episodes."""
@@ -24,10 +26,14 @@ class EpisodeStats:
         self._task_reward_sum = Fraction()
         self._named_reward_sums = defaultdict[str, Fraction](Fraction)
         self._named_reward_counts = Counter[str]()
+        self._graded_by_agent = Counter[str]()
+        self._solved_by_agent = Counter[str]()
         self.broke_grading = 0
         self.tampered = 0
         self.graded = 0
         self.sampled_tokens = 0
+        self._usage = Counter[str]()  # what an endpoint counted, besides the sampled tokens
+        self._row_counts = Counter[int]()
         self.last_abort = ""
         for episode in episodes:
             self.add(episode)
@@ -37,15 +43,22 @@ class EpisodeStats:
         self.outcomes[episode.outcome] += 1
         self.episodes_by_task[episode.task] += 1
         self.sampled_tokens += episode.sampled_tokens
+        for usage in filter(None, (segment.usage for segment in episode.trajectory.segments)):
+            self._usage.update({name: getattr(usage, name) for name in USAGE_METRICS})
         if episode.reward is None:
             self.last_abort = f"{episode.task}: {episode.reason}"
             return
         self.graded += 1
+        if episode.trajectory.segments:
+            self._row_counts[episode.trajectory.conversation_count] += 1
         self._reward_sum += Fraction(episode.reward)
         self._task_reward_sum += Fraction(episode.task_reward or 0)
         for name, score in episode.named_rewards.items():
             self._named_reward_sums[name] += Fraction(score)
             self._named_reward_counts[name] += 1
+        if episode.agent:
+            self._graded_by_agent[episode.agent] += 1
+            self._solved_by_agent[episode.agent] += episode.solved
         self.broke_grading += episode.broke_grading
         self.tampered += bool(episode.tampering)
         self._graded_by_task[episode.task] += 1
@@ -64,7 +77,10 @@ class EpisodeStats:
             "policy_limit": self.outcomes["policy_limit"],
             "broke_grading": self.broke_grading,
             "sampled_tokens": self.sampled_tokens,
+            **self._usage,
         }
+        if self._row_counts:
+            metrics["rows_per_episode"] = statistics.fmean(self._row_counts, list(self._row_counts.values()))
         if self.graded:
             metrics["reward_mean"] = float(self._reward_sum / self.graded)
             metrics["task_reward_mean"] = float(self._task_reward_sum / self.graded)
@@ -73,6 +89,9 @@ class EpisodeStats:
         if self._named_reward_counts:  # each is a mean over the episodes that have it
             counts = sorted(self._named_reward_counts.items())
             metrics["named_rewards"] = {name: float(self._named_reward_sums[name] / count) for name, count in counts}
+        if self._graded_by_agent:
+            counts = sorted(self._graded_by_agent.items())
+            metrics["agent_success"] = {name: self._solved_by_agent[name] / count for name, count in counts}
         if len(self._solved_by_attempt) > 1:
             metrics["attempt_success"] = [solved / self.graded for solved in self._solved_by_attempt.values()]
         return metrics

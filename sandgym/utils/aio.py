@@ -19,6 +19,18 @@ async def run_shielded(work: Awaitable[T]) -> T:
         raise
 
 
+async def run_until_first(*works: Awaitable[T]) -> T:
+    """Run `works` at once, and end as the first of them to end does. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await run_shielded(asyncio.gather(*tasks, return_exceptions=True))
+
+
 async def run_in_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Run blocking torch work on a thread that ends with it, unlike those of `asyncio.to_thread`.
 

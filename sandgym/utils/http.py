@@ -1,7 +1,11 @@
 """Helpers that the HTTP clients share: API keys and the Retry-After header."""
 
 import os
+import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 from sandgym.errors import ConfigError
 from sandgym.utils.redaction import register_secret
@@ -20,6 +24,10 @@ def read_api_key(variable: str) -> str:
 
 
 def parse_retry_after(headers: Mapping[str, str]) -> float:
-    """Return the seconds that a response's Retry-After header asks for, or 0 if it gives no whole number."""
-    value = headers.get("Retry-After", "")
-    return float(value) if value.isdecimal() else 0
+    """Return the seconds that a response's Retry-After header asks for, as a number or as a date, or else 0."""
+    value = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", value):
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0

@@ -29,3 +29,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def replace_surrogates(text: str) -> str:
+    """Replace lone surrogates, which JSON escapes can produce and which no tokenizer or shell accepts."""
+    return text.encode(errors="replace").decode()

@@ -2,42 +2,11 @@
 
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import TestServer
+from endpoint import KEY, completion, error_response
+from endpoint import run_episode as run_episode
 from helpers import block
 
 import sandgym
-
-KEY = "a-secret-key"
-
-
-def completion(text, finish="stop"):
-    return web.json_response({"choices": [{"message": {"content": text}, "finish_reason": finish}]})
-
-
-def error_response(status, text="no"):
-    return web.Response(status=status, text=text)
-
-
-@pytest.fixture
-async def run_episode(monkeypatch):
-    """A function that runs one episode against a server which sends the given responses in order."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "*")
-    responses = []
-
-    async def answer(request):
-        run_episode.requests.append((request.headers["Authorization"], await request.json()))
-        return responses.pop(0)
-
-    async def run_episode(*script, **settings):
-        responses.extend(script)
-        engine = {"name": "openai", "url": str(server.make_url("/v1")), "retries": 1}
-        return (await sandgym.run_async("hello", model="m", engine=engine, retries=0, out="o", **settings))[0]
-
-    run_episode.requests, app = [], web.Application()
-    app.router.add_post("/v1/chat/completions", answer)
-    async with TestServer(app) as server:
-        yield run_episode
 
 
 async def test_a_conversation_is_run_and_recorded_as_text(run_episode):

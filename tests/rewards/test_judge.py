@@ -63,5 +63,5 @@ def test_one_fault_costs_nothing_and_a_lasting_one_aborts(judge, fault):
     judge.next_faults = [fault]
     assert run(judge, retries=1, timeout=1).reward == pytest.approx(1.8)
     judge.fault = fault
-    episode = run(judge, retries=0, timeout=1)
+    episode = run(judge, retries=0, rate_limit_seconds=0, timeout=1)
     assert (episode.outcome, episode.reward, episode.named_rewards) == ("aborted", None, {})

@@ -1,5 +1,6 @@
 """A client for JSON over HTTP to a model server, with bounded retries."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,14 @@ from sandgym.policy.config import OpenAIConfig, VllmConfig
 from sandgym.utils.http import parse_retry_after, read_api_key
 
 MAX_RETRY_WAIT_SECONDS = 60
+MAX_BACKOFF_SECONDS = 15
+RATE_LIMITED = 429
+# Waiting cures none of these, though they can come with a status that is otherwise retried.
+CONTEXT_OVERFLOW = re.compile(
+    r"context.(length|window|size)|max_model_len|(prompt|input) is too long|input token count.{0,20} exceeds", re.I
+)
+OUT_OF_CREDIT = re.compile(r"insufficient.(quota|balance|credits)", re.I)
+MALFORMED_CALL = re.compile(r"tool_use_failed|failed to parse (tool call|input at pos)|error parsing tool call", re.I)
 
 
 class ServerError(EngineError):
@@ -21,6 +30,13 @@ class ServerError(EngineError):
         self.status = status
         self.retryable = retryable
         self.retry_after = retry_after
+
+    @staticmethod
+    def from_status(message: str, status: int, retry_after: float = 0) -> "ServerError":
+        """Make the error for a response with this status, which says whether the request is worth repeating."""
+        is_transient = status in (408, RATE_LIMITED) or status >= 500
+        is_lasting = any(pattern.search(message) for pattern in (CONTEXT_OVERFLOW, OUT_OF_CREDIT, MALFORMED_CALL))
+        return ServerError(message, status, retryable=is_transient and not is_lasting, retry_after=retry_after)
 
 
 class ServerClient:
@@ -35,6 +51,7 @@ class ServerClient:
         self._retry_timeouts = retry_timeouts
         self.url = url
         self._retries = config.retries
+        self._rate_limit_seconds = config.rate_limit_seconds if isinstance(config, OpenAIConfig) else 0
         self._api_key = read_api_key(config.api_key_env)
         try:
             self._client = httpx.AsyncClient(
@@ -58,16 +75,21 @@ class ServerClient:
 
         Returns what `parse` makes of the response. It may raise a retryable ServerError too.
         """
-        backoff = tenacity.wait_exponential(multiplier=0.25, max=MAX_RETRY_WAIT_SECONDS) + tenacity.wait_random(0, 0.25)
+        backoff = tenacity.wait_exponential(multiplier=0.25, max=MAX_BACKOFF_SECONDS) + tenacity.wait_random(0, 0.25)
+        failures = 0
 
         def compute_wait(state: tenacity.RetryCallState) -> float:
-            error = state.outcome.exception() if state.outcome else None
-            retry_after = error.retry_after if isinstance(error, ServerError) else 0
-            return max(backoff(state), min(retry_after, MAX_RETRY_WAIT_SECONDS))
+            return max(backoff(state), min(_get_error(state).retry_after, MAX_RETRY_WAIT_SECONDS))
+
+        def gives_up(state: tenacity.RetryCallState) -> bool:
+            nonlocal failures
+            may_wait = _get_error(state).status == RATE_LIMITED and state.idle_for < self._rate_limit_seconds
+            failures += not may_wait
+            return failures > self._retries
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, ServerError) and error.retryable),
-            stop=tenacity.stop_after_attempt(self._retries + 1),
+            stop=gives_up,
             wait=compute_wait,
             reraise=True,
         )
@@ -88,12 +110,8 @@ class ServerClient:
             raise ServerError(f"{url}: {reason}", None, retryable=retryable) from None
         status = response.status_code
         if not response.is_success:
-            raise ServerError(
-                f"{url} answered {status}: {self._redact(response.text)[:400]}",
-                status,
-                retryable=status in (408, 429) or status >= 500,
-                retry_after=parse_retry_after(response.headers),
-            )
+            message = f"{url} answered {status}: {self._redact(response.text)[:600]}"
+            raise ServerError.from_status(message, status, parse_retry_after(response.headers))
         try:
             return response.json()
         except ValueError:
@@ -104,3 +122,9 @@ class ServerClient:
         if self._api_key:
             text = text.replace(self._api_key, "***")
         return " ".join(text.split())
+
+
+def _get_error(state: tenacity.RetryCallState) -> ServerError:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, ServerError)
+    return error

@@ -12,6 +12,7 @@ REASONING_MARKERS = {
     "[THINK]": "[/THINK]",  # Mistral
     "<seed:think>": "</seed:think>",
     "◁think▷": "◁/think▷",  # Kimi
+    "<thought>": "</thought>",  # Gemini's chat completions
 }
 CALL_MARKERS = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}
 MARKUP = re.compile(

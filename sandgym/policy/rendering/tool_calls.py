@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from sandgym.policy.rendering import harmony
 from sandgym.records import ToolCall, ToolSpec
+from sandgym.utils.text import replace_surrogates
 
 CALL_OPEN = "<tool_call>"
 CALL_CLOSE = "</tool_call>"
@@ -112,9 +113,4 @@ def make_tool_call(name: Any, arguments: Any) -> ToolCall:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError('its "arguments" must be an object')
-    return ToolCall(_replace_surrogates(name), _replace_surrogates(json.dumps(arguments, ensure_ascii=False)))
-
-
-def _replace_surrogates(text: str) -> str:
-    """Replace lone surrogates, which JSON escapes can produce and which no tokenizer or shell accepts."""
-    return text.encode(errors="replace").decode()
+    return ToolCall(replace_surrogates(name), replace_surrogates(json.dumps(arguments, ensure_ascii=False)))
