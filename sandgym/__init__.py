@@ -7,6 +7,9 @@ from wrapt import when_imported
 
 # Each public name's module. It is imported on first use, so that importing the package costs nothing.
 _MODULE_OF = {
+    "BashAgent": "agents.bash",
+    "ExternalAgent": "agents.external",
+    "ToolsAgent": "agents.tools",
     "load_tasks": "api",
     "run": "api",
     "run_async": "api",
@@ -45,6 +48,9 @@ _MODULE_OF = {
 __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
+    from sandgym.agents.bash import BashAgent as BashAgent
+    from sandgym.agents.external import ExternalAgent as ExternalAgent
+    from sandgym.agents.tools import ToolsAgent as ToolsAgent
     from sandgym.api import load_tasks as load_tasks
     from sandgym.api import run as run
     from sandgym.api import run_async as run_async

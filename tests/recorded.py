@@ -1,6 +1,7 @@
 """Real runs for the viewer, traces and exports to read, and a quick way to run those commands."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 from helpers import block, call, make_runner, make_task, scripted_policy
 
@@ -30,7 +31,8 @@ async def record_episode(tokenizer, commands, name="g-0", *, tools=False, attemp
     policy = scripted_policy(tokenizer, [format_reply(command) for command in commands])
     group, _, member = name.rpartition("-")
     job = Job(task=make_task(kind="chore", files={"notes": HOSTILE}), group=group, member=int(member), policy=policy)
-    return replace(await runner.run(job), **changes)
+    with patch("sandgym.envs.terminal.render_output", str):  # an agent program's output keeps its control codes too
+        return replace(await runner.run(job), **changes)
 
 
 def write_run_folder(path, episodes, **settings):

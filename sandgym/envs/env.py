@@ -15,7 +15,8 @@ from sandgym.envs.grading.tamper_guard import RUNS_PYTHON, TamperGuard
 from sandgym.envs.limits import Limits
 from sandgym.envs.phases import PhaseSwitcher, run_task_command, start_sandbox, wait_until_healthy
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, add_phase_requirements
-from sandgym.errors import GradingError, PolicyLimit, SandboxError, as_provider_error
+from sandgym.envs.terminal import RAW_OUTPUT_BYTES, make_observation
+from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError, as_provider_error
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec, Shell, Snapshot
 from sandgym.providers.images.dockerfile import base_images
 from sandgym.records import Turn
@@ -180,13 +181,14 @@ class Env:
             return self.record(self._turns_to_replay.popleft())
         seconds = seconds or self.limits.command_seconds
         timeout = min(seconds, self.clock.seconds_left)
+        limit = self.limits.observation_bytes
         try:
-            result = await self.sandbox.exec(action, timeout=timeout, limit=self.limits.observation_bytes)
+            result = await self.sandbox.exec(action, timeout=timeout, limit=max(limit, RAW_OUTPUT_BYTES))
         except SandboxError as error:
             self.record(Turn(action, f"[{error}]", None))
             raise
         note = f"\n[timed out after {timeout:.3g} s]" if result.timed_out else ""
-        turn = self.record(Turn(action, result.output + note, result.exit_code))
+        turn = self.record(Turn(action, make_observation(result.output, limit) + note, result.exit_code))
         if result.timed_out and timeout < seconds:
             raise PolicyLimit("time")
         return turn
@@ -225,6 +227,10 @@ class Env:
         """Append a turn, marked with the current attempt, step and model reply, and return it."""
         self.turns.append(replace(turn, attempt=self.attempt, step=self.step_number, reply=self.latest_reply()))
         return self.turns[-1]
+
+    def make_sandbox_error(self, message: str) -> Exception:
+        """Return a SandboxError if the agent has acted and so may be to blame, or else a ProviderError."""
+        return SandboxError(message) if self.has_acted else ProviderError(message)
 
     async def prepare_solution(self) -> tuple[str, ...]:
         """Upload the files of the current step's solution, and return its commands. With no solution there are none."""

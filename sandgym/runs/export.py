@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandgym.agents.bash import format_code_block
+from sandgym.agents.code_blocks import format_code_block
 from sandgym.policy.rendering.openai_format import to_openai_message
 from sandgym.records import Episode, Message, Row, ToolSpec
 from sandgym.runs.atif import write_atif

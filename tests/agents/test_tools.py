@@ -52,7 +52,7 @@ async def test_calls_with_odd_spacing_and_reasoning_make_one_exact_row(make_poli
     policy = make_policy([thought + call("shell", command="ls"), odd, two, SUBMIT])
     episode = await play(make_task(files={"a": ""}), ToolsAgent(), policy)
     assert (episode.outcome, episode.reward, len(episode.trajectory.rows())) == ("ok", 1, 1)
-    assert [turn.observation for turn in episode.turns] == ["a\n", "<|im_end|>\n", "", "", ""]
+    assert [turn.observation for turn in episode.turns] == ["a\n", "<|im_end|>\n", "", "[the file has 0 lines]", ""]
     assert_exact(policy, episode.trajectory)
     first, _, after_ls, _, after_echo, *_ = episode.trajectory.segments
     assert policy.template.tools_header in first.text and "<|im_end|>" in after_echo.text
@@ -102,7 +102,7 @@ async def test_an_edit_changes_one_exact_place_or_nothing(tokenizer):
     turns = (await play(task, ToolsAgent(), scripted_policy(tokenizer, [*replies, SUBMIT]))).turns
     assert [turn.exit_code for turn in turns[:6]] == [0, 1, 1, 0, 1, 1]
     assert "not in the file" in turns[1].observation and "more than once" in turns[2].observation
-    assert turns[6].observation.startswith("& 1\n aa\n\na\0ls:") and turns[7].observation == "     2\t aa\n"
+    assert turns[6].observation.startswith("& 1\n aa\n\na\0ls:") and turns[7].observation.startswith("     2\t aa\n[")
 
 
 async def divide(env, a: float, b: float = 1):

@@ -7,7 +7,8 @@ from helpers import block, find_pids, make_runner, make_task, play, scripted_pol
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandgym.agents.bash import CUT_OFF, NO_COMMAND, BashAgent, parse_command
+from sandgym.agents.bash import CUT_OFF, NO_COMMAND, BashAgent
+from sandgym.agents.code_blocks import parse_command
 from sandgym.loops.rollout.job import Job
 from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Message, Turn
@@ -41,7 +42,7 @@ def test_the_command_in_a_reply(reply, command):
 
 @given(
     st.text(st.characters(exclude_characters="`<")),
-    st.from_regex(r"[!-_a-~]([ -_a-~]*[!-_a-~])?", fullmatch=True),
+    st.from_regex(r"[!-_a-~]([ -_a-~]*[!-_a-~])?", fullmatch=True).filter(lambda text: "<<" not in text),
     st.text(),
 )
 def test_a_block_is_found_whatever_surrounds_it(before, command, after):
