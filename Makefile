@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-harbor test-data test-viewer test-install fuzz soak lint docs bench
+.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-harbor test-agents test-more-agents test-data test-viewer test-install fuzz soak lint docs bench
 
 setup: namespaces .venv/installed
 
@@ -72,6 +72,17 @@ test-verl: setup model
 test-harbor: setup model
 	scripts/harbor-venv.sh $(LAB)/harbor
 	scripts/docker-lab.sh $(LAB)/harbor/bin/python -m pytest -m harbor tests/harbor_suite
+
+# The packages are those of an MCP server, for the Python of the lab's base image.
+test-agents: setup model
+	$(BIN)/python scripts/install_programs.py codex opencode mini-swe-agent
+	test -d $(LAB)/mcp/mcp || $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --only-binary :all: \
+		--python-version 3.11 --target $(LAB)/mcp mcp
+	scripts/docker-lab.sh env SANDGYM_MCP_PACKAGES=$(LAB)/mcp $(BIN)/pytest -m 'agents and not more_agents' tests/agent_suite
+
+test-more-agents: setup model
+	$(BIN)/python scripts/install_programs.py codex opencode mini-swe-agent claude-code qwen-code openhands
+	scripts/docker-lab.sh $(BIN)/pytest -m more_agents tests/agent_suite
 
 test-data: setup model
 	scripts/data-lab.sh $(LAB)/data

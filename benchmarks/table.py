@@ -13,6 +13,7 @@ BENCHMARKS = (
     "sampling",
     "stragglers",
     "growth",
+    "gateway",
     "data_sets",
     "viewer",
 )

@@ -5,10 +5,12 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sandgym-lab
+programs=${SANDGYM_PROGRAMS:-$(dirname "$cache")/sandgym/programs}
 
 if [ "$(id -u)" != 0 ]; then
     echo "The Docker suite needs root, for a private engine and network. Running it with sudo."
-    exec sudo env "PATH=$PATH" "HF_HOME=${HF_HOME:-$(dirname "$cache")/huggingface}" "$0" "$@"
+    exec sudo env "PATH=$PATH" "HF_HOME=${HF_HOME:-$(dirname "$cache")/huggingface}" \
+        "SANDGYM_PROGRAMS=$programs" "$0" "$@"
 fi
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -54,7 +56,8 @@ export DO_NOT_TRACK=1 RAY_USAGE_STATS_ENABLED=0 HARBOR_TELEMETRY=0 LITELLM_LOCAL
 export DOCKER_HOST=unix://$lab/docker.sock DOCKER_CONFIG=$lab/config XDG_CACHE_HOME=$lab/cache
 export CONTAINERS_STORAGE_CONF=$lab/storage.conf
 export SANDGYM_LAB_REGISTRY=127.0.0.1:5000 SANDGYM_LAB_OUTSIDE=198.51.100.1
-mkdir -p "$DOCKER_CONFIG/cli-plugins"
+mkdir -p "$DOCKER_CONFIG/cli-plugins" "$XDG_CACHE_HOME/sandgym"
+ln -s "$programs" "$XDG_CACHE_HOME/sandgym/" # they were installed where there is a network
 echo "{}" >"$DOCKER_CONFIG/config.json"
 [ ! -x "$cache/compose/bin/docker-compose" ] || ln -s "$cache/compose/bin/docker-compose" "$DOCKER_CONFIG/cli-plugins/"
 printf '[storage]\ndriver = "overlay"\ngraphroot = "%s"\nrunroot = "%s"\n' "$lab/buildah" "$lab/buildah-run" >"$lab/storage.conf"

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: harbor-venv.sh FOLDER   Makes the environment of `make test-harbor`, and FOLDER/agents for its sandboxes.
+# Usage: harbor-venv.sh FOLDER   Makes the environment of `make test-harbor`.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -13,11 +13,3 @@ if [ ! -d "$1/lib/python3.12/site-packages/torch" ]; then
 fi
 install="install --quiet --root-user-action=ignore --no-deps"
 "$1/bin/python" -m pip $install --requirement scripts/harbor-requirements.txt --editable .
-
-# For the Python that sandboxes have.
-if ! cmp -s scripts/agent-requirements.txt "$1/agents/installed"; then
-    rm -rf "$1/agents"
-    .venv/bin/pip $install --only-binary :all: --target "$1/agents" --requirement scripts/agent-requirements.txt \
-        --python-version "$(/usr/bin/python3 -c 'import platform; print(platform.python_version())')"
-    cp scripts/agent-requirements.txt "$1/agents/installed"
-fi

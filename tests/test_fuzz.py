@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import socket
 from contextlib import suppress
 
 import pytest
@@ -11,8 +10,10 @@ from helpers import make_task, scripted_policy
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from sandgym.agents.bash import BashAgent, parse_command
-from sandgym.agents.gateway.relay import serve
+from sandgym.agents.bash import BashAgent
+from sandgym.agents.code_blocks import parse_command
+from sandgym.agents.gateway.codecs.base import GatewayError, HistoryReader
+from sandgym.agents.gateway.server import REPLY_ROUTES
 from sandgym.agents.gateway.session import Session
 from sandgym.envs.env import Env
 from sandgym.envs.grading import reward_files
@@ -155,9 +156,13 @@ MESSAGES = st.fixed_dictionaries(
     {"role": st.sampled_from(["system", "developer", "user", "assistant", "tool"])},
     optional={"content": TEXT | TEXT | ODD, "tool_calls": CALLS, "tool_call_id": TEXT},
 )
-REQUESTS = st.fixed_dictionaries(
-    {"messages": st.lists(MESSAGES, max_size=3)}, optional={"tools": CALLS | ODD, "stream": st.booleans()}
+KINDS = st.sampled_from(["text", "tool_use", "tool_result", "function_call", "custom_tool_call_output", "reasoning"])
+BLOCKS = st.fixed_dictionaries(
+    {"type": KINDS}, optional=dict.fromkeys(["text", "name", "content", "input"], TEXT | ODD)
 )
+HISTORIES = st.lists(MESSAGES | BLOCKS | st.builds(dict, role=st.just("user"), content=st.lists(BLOCKS)), max_size=3)
+TOOLS = st.lists(st.builds(dict, type=st.sampled_from(["function", "custom"]), name=TEXT, input_schema=ODD), max_size=2)
+REQUESTS = st.fixed_dictionaries({"messages": HISTORIES, "input": HISTORIES}, optional={"tools": CALLS | TOOLS | ODD})
 
 
 @pytest.fixture(scope="module")
@@ -166,30 +171,18 @@ def policy(tokenizer):
 
 
 @with_fixtures
-@given(st.lists((REQUESTS | REQUESTS | ODD).map(json.dumps) | soup(*JSON_PIECES, '{"messages":'), max_size=3))
-async def test_any_requests_get_answers_and_end_nothing(policy, provider, bodies):
+@pytest.mark.parametrize("route", REPLY_ROUTES)
+@given(bodies=st.lists((REQUESTS | REQUESTS | ODD).map(json.dumps) | soup(*JSON_PIECES, '{"messages":'), max_size=3))
+async def test_any_requests_get_answers_and_end_nothing(policy, provider, route, bodies):
     policy.engine.replies, policy.engine.requests = [[5, 6]] * 3, []
     env = Env(make_task(), provider, Limits())
     session = Session(env, policy.chat(env.limits, env.clock, 0))
+    history = HistoryReader()
     for body in bodies:
-        status, _, text = await session.answer(session.secret, body.encode())
-        assert status in (200, 400) and text.encode() and not session.ended.done()
-    session.close()
-    assert (await session.answer(session.secret, b"{}"))[0] == 401
-
-
-@pytest.fixture(scope="module")
-def address():
-    with serve(lambda key, body: (200, "text/plain", f"{key} {len(body)}")) as server:
-        yield server.server_address
-        server.shutdown()
-
-
-@given(soup("Content-Length: ", "Authorization: Bearer ", "\r\n", "\n", "2", "-1", "²", "4194305", HUGE, "{}"))
-@example("Content-Length: 2\r\n\r\n{}")
-def test_the_relay_answers_any_headers(address, headers):
-    with socket.create_connection(address, timeout=10) as connection:
-        connection.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n".encode())
-        with suppress(OSError):  # it may have refused and hung up already
-            connection.shutdown(socket.SHUT_WR)
-        assert connection.recv(12)[9:] in (b"200", b"411", b"413", b"431")
+        try:
+            codec = REPLY_ROUTES[route](body.encode(), history)
+            reply = await session.complete(codec.request)
+        except GatewayError as error:
+            assert "has ended" not in str(error)
+        else:
+            assert json.dumps(codec.format_reply(reply)) and codec.stream_reply(reply).encode()

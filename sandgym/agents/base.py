@@ -1,6 +1,8 @@
 """The interface that an agent implements."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from sandgym.envs.env import Env
 from sandgym.policy.chat import Chat
@@ -14,6 +16,14 @@ class Agent(Protocol):
 
     async def run(self, env: Env, chat: Chat) -> None:
         """Work on `env.instruction`. Returning submits the work, and so does raising PolicyLimit."""
+
+
+@runtime_checkable
+class HasProgram(Protocol):
+    """An agent whose program must be in each sandbox."""
+
+    async def install_program(self) -> Mapping[str, Path]:
+        """Install the program on the host, and return the mounts that sandboxes need."""
 
 
 def uses_model(agent: Agent) -> bool:

@@ -1,9 +1,7 @@
 """Runs Harbor's host-side agents, with their model calls sent through the gateway so that they can be trained."""
 
-import asyncio
 import tempfile
 from collections.abc import Mapping
-from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,15 @@ from harbor.models.task.config import EnvironmentConfig
 from harbor.models.trial.paths import TrialPaths
 from pydantic import Field
 
-from sandgym.agents.gateway import relay
-from sandgym.agents.gateway.session import MODEL, Session
+from sandgym.agents.gateway.codecs.base import MODEL
+from sandgym.agents.gateway.server import Gateway
+from sandgym.agents.gateway.session import Session
 from sandgym.envs.env import Env
 from sandgym.errors import PolicyLimit, ProviderError, SandgymError
 from sandgym.harbor.environments import LocalEnvironment
 from sandgym.policy.chat import Chat
 from sandgym.records import Turn
+from sandgym.utils.aio import run_until_first
 from sandgym.utils.settings import Settings
 
 DEFAULT_OPTIONS = {
@@ -45,36 +45,8 @@ class Terminus2(Settings):
     async def run(self, env: Env, chat: Chat) -> None:
         """Serve the gateway on loopback, and run the agent against it until the agent or the episode ends."""
         session = Session(env, chat)
-        loop = asyncio.get_running_loop()
-        request_tasks: set[asyncio.Task[Any] | None] = set()
-
-        async def answer(key: str, body: bytes) -> relay.Response:
-            request_tasks.add(asyncio.current_task())
-            return await session.answer(key, body)
-
-        def answer_on_a_thread(key: str, body: bytes) -> relay.Response:
-            try:
-                return asyncio.run_coroutine_threadsafe(answer(key, body), loop).result()
-            except CancelledError:
-                return relay.error_response(401, "the episode has ended")
-
-        server = relay.serve(answer_on_a_thread)
-        url = f"http://127.0.0.1:{server.server_address[1]}/v1"
-        agent_task = asyncio.create_task(self._run_harbor_agent(env, session, url))
-        try:
-            endings: list[asyncio.Future[Any]] = [agent_task, session.ended]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            if session.ended.done():
-                raise session.ended.result()
-            agent_task.result()
-        finally:
-            session.close()
-            tasks = [agent_task, *filter(None, request_tasks)]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await asyncio.to_thread(server.shutdown)
-            server.server_close()
+        async with Gateway(session) as gateway, gateway.listen() as url:
+            await run_until_first(session.raise_when_ended(), self._run_harbor_agent(env, session, f"{url}/v1"))
 
     async def _run_harbor_agent(self, env: Env, session: Session, url: str) -> None:
         """Run the agent in the episode's sandbox. Its crash aborts the episode only if the model has not acted yet."""

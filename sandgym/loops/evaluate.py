@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from sandgym.agents.base import uses_model
 from sandgym.errors import ConfigError
 from sandgym.loops.callbacks import Callback, start_recording
 from sandgym.loops.chat_models import load_chat_model
@@ -43,7 +42,7 @@ async def run_tasks(
             check_config_changes(folder, config, also_fixed=("split",))
         callback = stack.enter_context(add_trackers(config, callback))
         pool = await stack.enter_async_context(RolloutPool(config, quota))
-        if uses_model(pool.agent) and config.model is None:
+        if pool.uses_model and config.model is None:
             raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
         task_set = await pool.preflight.filter_runnable(task_set)
         tasks = task_set.list_split(config.split, config.count, config.seed, limit=get_fixed_task_limit(config))
@@ -66,7 +65,7 @@ async def run_tasks(
             gaps = {job.group for job in all_jobs(None) if job.id not in finished}
             finished = {job.id for job in all_jobs(None) if job.group not in gaps}
         policy = None
-        if uses_model(pool.agent) and config.model and len(finished) < total:
+        if pool.uses_model and config.model and len(finished) < total:
             callback.on_phase(f"loading {config.model}")
             policy = await load_chat_model(config, config.model, stack)
 

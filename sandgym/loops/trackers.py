@@ -11,6 +11,7 @@ from typing import Any
 from sandgym.errors import ConfigError
 from sandgym.loops.callbacks import Callback, CallbackList
 from sandgym.loops.config import Config
+from sandgym.loops.prefix_monitor import PrefixMonitor
 from sandgym.loops.reward_monitor import RewardMonitor
 from sandgym.runs.folder import RunFolder, remove_secrets
 from sandgym.utils.settings import flatten_keys
@@ -88,10 +89,10 @@ class Tracker(Callback):
 
 @contextmanager
 def add_trackers(config: Config, callback: Callback) -> Iterator[Callback]:
-    """Give `callback` followed by the reward monitor and the config's trackers, which close with the block."""
+    """Give `callback` followed by the monitors and the config's trackers, which close with the block."""
     for name in config.trackers:
         if not find_spec(name):
             raise ConfigError(f"trackers: {name} is not installed; run: pip install {name}")
     with ExitStack() as stack:
         trackers = [Tracker(name, config, stack) for name in dict.fromkeys(config.trackers)]
-        yield CallbackList(callback, RewardMonitor(), *trackers)
+        yield CallbackList(callback, RewardMonitor(), PrefixMonitor(), *trackers)

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from sandgym.agents import PROGRAM_AGENTS
 from sandgym.agents.scripted import OracleAgent
 from sandgym.envs.env import Env
 from sandgym.envs.task import Task
@@ -47,8 +48,9 @@ async def replay(config: Config, episode: Episode, visit: EnvVisitor | None = No
 
     `visit` is called with the environment after the last command, and before the grading.
     """
-    if config.agent.name in ("external", "terminus-2"):
-        raise ConfigError(f"--replay: the {config.agent.name} agent runs commands by itself, so they are not on record")
+    agent_name = episode.agent or config.agent.name
+    if agent_name.partition("#")[0] in PROGRAM_AGENTS:
+        raise ConfigError(f"--replay: the {agent_name} agent runs commands by itself, so they are not on record")
     task = _find_task(config, episode)
     if not task:
         raise ConfigError(f"--replay: the run's tasks no longer hold '{episode.task}'; start from where the run did")
@@ -65,7 +67,7 @@ async def replay(config: Config, episode: Episode, visit: EnvVisitor | None = No
     async with RolloutPool(config.model_copy(update=overrides)) as pool:
         await pool.prepare([task], 1)
         [job] = pool.make_jobs(task, episode.split, episode.draw, 1, None, episode.step)
-        agent = _ReplayAgent(episode, config.agent.name == "oracle", visit)
+        agent = _ReplayAgent(episode, agent_name == "oracle", visit)
         [replayed] = await pool.run([replace(job, agent=agent)])
     return replayed
 

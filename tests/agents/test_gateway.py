@@ -1,4 +1,4 @@
-"""The external agent and the gateway, with a small client. `harbor_suite` has real ones."""
+"""The external agent and the gateway, with a small client. `agent_suite` has real programs."""
 
 import asyncio
 import time
@@ -107,7 +107,7 @@ async def test_only_failures_that_the_policy_caused_are_graded(tokenizer):
     assert (silent.outcome, silent.reason) == ("policy_limit", "time")
     no_python = await play(make_task(), ExternalAgent(command="true", python="python9"), policy)
     assert no_python.outcome == "aborted" and "agent.python" in no_python.reason
-    for sabotage in ("os.kill(os.getppid(), 9)", "os.system('rm -r /dev/shm/.[0-9a-f]*; sleep 99')", "1 / 0"):
+    for sabotage in ("os.kill(os.getppid(), 9)", "os.system('rm -r /dev/shm/.[0-9a-f]*')", "1 / 0"):
         assert (await run_program(f"ask('a'); {sabotage}", policy)).reward == 0
     policy.engine.generate = None
     assert (await run_program("ask('a'); ask('b')", policy)).outcome == "aborted"

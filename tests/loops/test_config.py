@@ -13,7 +13,7 @@ def demo(*overrides):
 @pytest.mark.parametrize("preset", sorted(PRESETS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_preset_loads_and_survives_being_written_out(preset):
     config = load_config(preset.stem, {})
-    assert RolloutPool(config).agent and load_config(config.model_dump(mode="json"), {}) == config
+    assert RolloutPool(config).agents and load_config(config.model_dump(mode="json"), {}) == config
 
 
 def test_overrides_reach_nested_keys_and_leave_their_siblings():

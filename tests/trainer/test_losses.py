@@ -59,7 +59,7 @@ def test_gae_follows_the_order_of_sampling_through_a_sub_agent():
 
 @pytest.mark.parametrize(("learner", "warns"), [({}, True), ({"mini_batches": 2}, False), ({"epochs": 2}, False)])
 def test_a_clip_that_cannot_act_is_reported(learner, warns, caplog):
-    check_trainable(load_config("demo", {"loss.clip_high": 0.28, "learner": learner}), BashAgent())
+    check_trainable(load_config("demo", {"loss.clip_high": 0.28, "learner": learner}), {"bash": BashAgent()})
     assert ("loss.clip_high: with one update a step" in caplog.text) == warns
 
 

@@ -46,7 +46,7 @@ async def train_on_verl(
     """Train in verl's processes. With `dry_run`, write the run folder and only report the command."""
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(RolloutPool(config, shares=trainer.worker_count))
-        model_name = check_trainable(config, pool.agent)
+        model_name = check_trainable(config, pool.agents)
         resumed = find_run_to_resume(out, resume, "train")
         if resumed:
             stack.enter_context(resumed.lock())

@@ -31,6 +31,7 @@ class Job:
     step: int = 0
     policy: ChatModel | None = None
     agent: Agent | None = None  # in place of the run's
+    agent_name: str = ""  # in a run that mixes agents
     tree: BranchTree | None = None
     uses_reward_functions: bool = True
 
@@ -109,6 +110,7 @@ class EpisodeState:
             refused_hosts=self.env.refused_hosts,
             grader_output="".join(grade.output for grade in all_grades),
             patch=all_grades[-1].patch if all_grades else None,
+            agent=job.agent_name,
             retries=self.retry,
             instructions=tuple(step.instruction for step in job.task.steps),
             turns=tuple(self.env.turns),

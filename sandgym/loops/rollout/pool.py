@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Self
 
-from sandgym.agents import AGENTS
-from sandgym.agents.base import Agent, uses_model
+from sandgym.agents.base import HasProgram, uses_model
+from sandgym.agents.mix import build_agents, choose_agent_name
 from sandgym.envs.datasets.stored import FixedTask, LazyTasks
 from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.envs.grading.graders import Graders
@@ -45,19 +45,18 @@ class TaskSplits:
 
 
 class RolloutPool:
-    """Owns a run's agent and providers, runs up to `concurrency` episodes at once, and stops if they keep aborting.
+    """Owns a run's agents and providers, runs up to `concurrency` episodes at once, and stops if they keep aborting.
 
     `shares` is how many processes run the run's episodes, each within an equal share of its limits.
     """
 
     def __init__(self, config: Config, quota: Quota | None = None, shares: int = 1) -> None:
         config = config.model_copy(update={"concurrency": max(1, config.concurrency // shares)})
-        self.agent: Agent = config.agent.build("agent", AGENTS)
-        if not callable(getattr(self.agent, "run", None)):
-            raise ConfigError(f"agent: '{config.agent.name}' has no method 'run'")
+        self.agents = build_agents(config.agent)
+        self.uses_model = any(map(uses_model, self.agents.values()))
         self._config = config
         self._provider = Router(config.provider, config.images, shares)
-        self.preflight = Preflight(config, self.agent, self._provider)
+        self.preflight = Preflight(config, self.agents, self._provider)
         self.prefetcher = ImagePrefetcher(self._provider, tasks_ahead=2 * config.images.jobs)
         self._quota = quota or Quota(config.concurrency)
         self._prestarting = PrestartingProvider(self._provider, self._quota)
@@ -66,7 +65,7 @@ class RolloutPool:
         self._graders = Graders(config.grading)
         self._scorer = RewardScorer(config.rewards, config.limits, config.attempts)
         self._runner = EpisodeRunner(
-            agent=self.agent,
+            agent=next(iter(self.agents.values())),
             provider=self._prestarting,
             quota=self._quota,
             limits=config.limits,
@@ -104,9 +103,12 @@ class RolloutPool:
     ) -> None:
         """Check `tasks`, sweep up after dead runs, and tell the providers to expect up to `episodes` at once.
 
-        The co-players' model is loaded only if this process `runs_agent`.
+        The co-players' model is loaded, and agents' programs are installed, only if this process `runs_agent`.
         """
         await self.preflight.check(tasks, needs_agent=needs_agent)
+        for agent in self.agents.values():
+            if needs_agent and runs_agent and isinstance(agent, HasProgram):
+                self._provider.mounts |= await agent.install_program()
         sandboxes = int(min(self._config.concurrency, self._quota.cap, episodes))
         distinct_specs: dict[str, SandboxSpec] = {}
         has_verifier = False
@@ -116,7 +118,7 @@ class RolloutPool:
         if has_verifier:
             sandboxes *= 2  # the agent's and the verifier's may be open at once
         await self._provider.plan(list(distinct_specs.values()), sandboxes)
-        needs_coplayers = runs_agent and self._config.coplayers.enabled and uses_model(self.agent)
+        needs_coplayers = runs_agent and self._config.coplayers.enabled and self.uses_model
         if needs_coplayers and not self._runner.reply_function_for:
             self._runner.reply_function_for = await load_coplayer_model(self._config, self._coplayer_model)
 
@@ -165,6 +167,8 @@ class RolloutPool:
         """Make a group of `size` jobs. A draw has the same seeds at every step, so evaluations are comparable."""
         if not self._config.coplayers.enabled:
             task = replace(task, user=None, reviewer=None)
+        is_mixed = len(self.agents) > 1
+        agent_name = choose_agent_name(list(self.agents), self._config.seed, split, draw) if is_mixed else ""
         for member in range(size):
             yield Job(
                 task=task,
@@ -176,6 +180,8 @@ class RolloutPool:
                 split=split,
                 step=step,
                 policy=policy,
+                agent=self.agents.get(agent_name),
+                agent_name=agent_name,
             )
 
     async def run(self, jobs: Iterable[Job], on_episode: Callable[[Episode], None] | None = None) -> list[Episode]:

@@ -1,7 +1,7 @@
 """Checking that a run's provider and agent can serve a task, before it is rolled out."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sandgym.agents.base import Agent, uses_model
 from sandgym.agents.scripted import OracleAgent
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 class Preflight:
     """Validates tasks against one run's provider and agent. A limit that will not hold gets one warning."""
 
-    def __init__(self, config: Config, agent: Agent, provider: Provider) -> None:
+    def __init__(self, config: Config, agents: Mapping[str, Agent], provider: Provider) -> None:
         self._config = config
-        self._agent = agent
+        self._agents = list(agents.values())
         self._provider = provider
         self._warned: set[str] = set()
 
@@ -40,26 +40,30 @@ class Preflight:
         """Say, by task id, why the provider or the agent cannot serve a task."""
         errors = {}
         last_usable_specs = None  # most of a data set's tasks share theirs
+        agents = self._agents if needs_agent else []
         for task in tasks:
             try:
-                if needs_agent:
-                    self._check_agent(task)
+                for agent in agents:
+                    self._check_agent(agent, task)
                 if task.specs != last_usable_specs:
                     await self._check_provider(task)
                     last_usable_specs = task.specs
+                for agent in agents:
+                    if task.specs and hasattr(agent, "check_task"):
+                        agent.check_task(task, self._provider.capabilities(task.sandbox))
             except ConfigError as error:
                 errors[task.id] = f"{task.id}: {error}"
         return errors
 
-    def _check_agent(self, task: Task) -> None:
-        agent = self._agent
+    def _check_agent(self, agent: Agent, task: Task) -> None:
         coplayers = self._config.coplayers
         has_unscripted_coplayer = any(player and not player.script for player in (task.user, task.reviewer))
         if has_unscripted_coplayer and uses_model(agent) and coplayers.enabled and not coplayers.model:
             raise ConfigError("its co-player has no script; set coplayers.model, or coplayers.enabled=false")
         if isinstance(agent, OracleAgent) and any(step.solution is None for step in task.steps):
             raise ConfigError("the oracle needs solution/solve.sh, and this task has none")
-        # No built-in agent sets `uses_mcp`, but a user's own may.
+        if task.mcp_servers and self._config.branching:
+            raise ConfigError("branching: a snapshot does not hold the state of its MCP servers")
         if task.mcp_servers and uses_model(agent) and not getattr(agent, "uses_mcp", False):
             names = ", ".join(str(server.get("name")) for server in task.mcp_servers)
             raise ConfigError(f"environment.mcp_servers: it needs {names}, and this agent cannot use an MCP server")
@@ -68,7 +72,7 @@ class Preflight:
         warnings = [warning for spec in task.specs for warning in await self._provider.check(spec)]
         if self._config.branching and task.specs and not self._provider.capabilities(task.sandbox).snapshots:
             raise ConfigError("branching needs snapshots: use provider local or docker, and no compose file")
-        needs_loopback = getattr(self._agent, "needs_loopback", False)
+        needs_loopback = any(getattr(agent, "needs_loopback", False) for agent in self._agents)
         if needs_loopback and task.specs and not self._provider.capabilities(task.sandbox).loopback:
             raise ConfigError("this agent needs the capability loopback, which the provider lacks; use provider=docker")
         for warning in warnings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -42,7 +43,7 @@ async def train_embedded(
     """Train in this process. No run folder is made or changed until everything has been checked."""
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(RolloutPool(config, quota))
-        model_name = check_trainable(config, pool.agent)
+        model_name = check_trainable(config, pool.agents)
         check_estimator(config.loss.advantage, config.group_size)
         folder = find_run_to_resume(out, resume, "train")
         if folder:
@@ -54,7 +55,7 @@ async def train_embedded(
         tasks_digest = tasks.train.digest(config.seed)
         demonstrations = None
         if config.phases[0].uses_demonstrations:
-            demonstrations = Demonstrations(config, pool.agent, tasks.train)
+            demonstrations = Demonstrations(config, next(iter(pool.agents.values())), tasks.train)
             tasks_by_phase[0] = demonstrations.tasks
             tasks_digest += demonstrations.tasks.digest(config.seed)
         await asyncio.to_thread(check_model_weights, model_name)
@@ -100,7 +101,7 @@ async def train_embedded(
     return folder
 
 
-def check_trainable(config: Config, agent: Agent) -> str:
+def check_trainable(config: Config, agents: Mapping[str, Agent]) -> str:
     """Raise ConfigError for settings that `run` accepts and no trainer does. Returns the model's name."""
     if config.engine.name == "openai":
         raise ConfigError(
@@ -111,12 +112,13 @@ def check_trainable(config: Config, agent: Agent) -> str:
         raise ConfigError("model: required; give a Hugging Face name or a folder")
     if config.sampling.temperature == 0 and not config.make_algorithm().is_supervised:
         raise ConfigError("sampling.temperature: at 0 a group's episodes are all alike, with zero advantage; raise it")
-    if not uses_model(agent):
-        raise ConfigError(f"agent: '{config.agent.name}' uses no model, so there is nothing to train; use 'bash'")
-    if config.branching and not getattr(agent, "can_branch", False):
-        raise ConfigError(
-            f"branching: the agent '{config.agent.name}' has state outside its conversation; see docs/training.md"
-        )
+    for name, agent in agents.items():
+        if not uses_model(agent):
+            raise ConfigError(f"agent: '{name}' uses no model, so there is nothing to train; use 'bash'")
+        if config.branching and not getattr(agent, "can_branch", False):
+            raise ConfigError(f"branching: the agent '{name}' has state outside its conversation; see docs/training.md")
+    if len(agents) > 1 and config.phases[0].uses_demonstrations:
+        raise ConfigError("agent: demonstrations are in one agent's format, so a list cannot warm up; do that first")
     if config.attempts > 1 and config.phases[0].uses_demonstrations:
         raise ConfigError("attempts: a demonstration has only one; warm up in a run of its own")
     if config.sft_steps >= config.steps:

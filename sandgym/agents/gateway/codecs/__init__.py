@@ -1,0 +1,1 @@
+"""The gateway's protocols. Each codec reads a request into messages, and writes a reply in that protocol's form."""
