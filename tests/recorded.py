@@ -31,7 +31,7 @@ async def record_episode(tokenizer, commands, name="g-0", *, tools=False, attemp
     policy = scripted_policy(tokenizer, [format_reply(command) for command in commands])
     group, _, member = name.rpartition("-")
     job = Job(task=make_task(kind="chore", files={"notes": HOSTILE}), group=group, member=int(member), policy=policy)
-    with patch("sandgym.envs.terminal.render_output", str):  # an agent program's output keeps its control codes too
+    with patch("sandgym.envs.terminal.render_output", str):  # control codes can also come from a tool, or a stored run
         return replace(await runner.run(job), **changes)
 
 

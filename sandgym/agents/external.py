@@ -11,6 +11,7 @@ from sandgym.agents.gateway.relay_client import Launch, RelayClient
 from sandgym.agents.gateway.server import Gateway
 from sandgym.agents.gateway.session import Session
 from sandgym.envs.env import Env
+from sandgym.envs.terminal import render_output
 from sandgym.errors import PolicyLimit, ProviderError
 from sandgym.policy.chat import Chat
 from sandgym.records import Turn
@@ -56,10 +57,10 @@ class ExternalAgent(Settings):
                 session.raise_when_idle(self.idle_seconds),
             )
         session.check_client_timeout()
+        output = render_output(ending.output)
         if not env.has_acted:
-            output = ending.output.strip()[-400:]
-            raise ProviderError(f"agent.command exited with {ending.status} before any reply: {output}")
-        env.record(Turn(self.command, ending.output, ending.status))
+            raise ProviderError(f"agent.command exited with {ending.status} before any reply: {output.strip()[-400:]}")
+        env.record(Turn(self.command, output, ending.status))
         if session.overflowed:
             raise PolicyLimit("context")
 

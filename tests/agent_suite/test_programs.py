@@ -115,6 +115,27 @@ async def test_a_program_solves_a_task_as_one_row(tokenizer, images, name):
     assert_exact(policy, episode.trajectory)
 
 
+LONG_OUTPUT = call("exec_command", cmd="seq 1000 1399")
+NEW_ROWS = {
+    "codex": [LONG_OUTPUT, LONG_OUTPUT, "A summary.", call("exec_command", cmd=FIX), "Done."],
+    "opencode": [
+        call("task", description="Fix", prompt="Fix it.", subagent_type="general"),
+        call("bash", command=FIX),
+        "Fixed.",
+        "Done.",
+    ],
+}
+
+
+@pytest.mark.more_agents
+@pytest.mark.parametrize(("name", "context"), [("codex", 13_000), ("opencode", 64_000)])
+async def test_compaction_and_a_sub_agent_start_new_rows(tokenizer, images, name, context):
+    policy = scripted_policy(tokenizer, NEW_ROWS[name], context=context)
+    episode = await run_one(policy, tasks="hello", agent=name, images=images)
+    assert (episode.outcome, episode.reward) == ("ok", 1) and len(episode.trajectory.rows()) > 1
+    assert_exact(policy, episode.trajectory)
+
+
 @pytest.mark.parametrize("name", list_cases(MCP_CALLS))
 async def test_a_program_gets_the_tasks_mcp_server_in_its_own_config(tokenizer, name):
     [agent] = build_agents(Choice(name=name)).values()

@@ -66,8 +66,8 @@ def test_calls_get_distinct_ids_and_their_arguments_as_text():
     ],
 )
 def test_usage_is_read_and_never_costs_the_reply(usage, expected):
-    reply, counts = read_response("url", make_body(content="Hi \ud83d", usage=usage))
-    assert (reply.content, counts) == ("Hi ?", expected)
+    reply, counts = read_response("url", make_body(content="Hi\ud83d", usage=usage))
+    assert (reply.content, counts) == ("Hi", expected)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ class ResponsesCodec(Codec):
         return self._format_events({"type": "response.failed", "response": response})
 
     def wants_error_streamed(self, error: GatewayError) -> bool:
-        return error.code == CONTEXT_OVERFLOW  # Codex compacts its history only after this event
+        return error.code == CONTEXT_OVERFLOW  # Codex knows a full context only by this event
 
     def _make_response(self, status: str) -> Json:
         header = {"id": f"resp_{self._id}", "object": "response", "created_at": 0, "model": MODEL, "status": status}

@@ -12,7 +12,6 @@ from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.policy.reply import Reply
 from sandgym.records import ToolCall, Usage
 from sandgym.utils.redaction import redact
-from sandgym.utils.text import replace_surrogates
 
 # DeepSeek's and llama.cpp's, vLLM's and OpenRouter's, OpenRouter's signed blocks, and Gemini's signatures.
 ECHOED_FIELDS = "reasoning_content", "reasoning", "reasoning_details", "extra_content"
@@ -96,8 +95,8 @@ def make_unreadable_reply(content: str = "") -> Reply:
 
 
 def _repair_text(value: Any) -> Any:
-    """Replace lone surrogates, which a server leaves where it cuts an emoji in two."""
-    return json.loads(replace_surrogates(json.dumps(value, ensure_ascii=False)))
+    """Drop lone surrogates, which a server leaves where it cuts an emoji in two."""
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="ignore"))
 
 
 def _read_choice(url: str, response: Any) -> _Choice:
