@@ -201,3 +201,10 @@ async def test_a_resume_may_not_change_the_options(run_episode):
     await run_episode(completion(block("submit")))
     with pytest.raises(sandgym.ConfigError, match=r"cannot change engine\.options"):
         await run_episode(engine={"options": {"reasoning_effort": "high"}}, resume=True)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_server_that_mentions_the_context_is_asked_again(run_episode, status):
+    busy = error_response(status, "Retry later, or reduce the context length")
+    episode = await run_episode(completion(block("ls")), busy, completion(block("submit")))
+    assert (episode.outcome, len(episode.turns)) == ("ok", 2)

@@ -14,6 +14,7 @@ from sandgym.utils.http import parse_retry_after, read_api_key
 MAX_RETRY_WAIT_SECONDS = 60
 MAX_BACKOFF_SECONDS = 15
 RATE_LIMITED = 429
+UNAVAILABLE = 408, RATE_LIMITED, 502, 503, 504  # which say nothing of the request, whatever their text
 # Waiting cures none of these, though they can come with a status that is otherwise retried.
 CONTEXT_OVERFLOW = re.compile(
     r"context.(length|window|size)|max_model_len|(prompt|input) is too long|input token count.{0,20} exceeds", re.I
@@ -34,9 +35,23 @@ class ServerError(EngineError):
     @staticmethod
     def from_status(message: str, status: int, retry_after: float = 0) -> "ServerError":
         """Make the error for a response with this status, which says whether the request is worth repeating."""
-        is_transient = status in (408, RATE_LIMITED) or status >= 500
-        is_lasting = any(pattern.search(message) for pattern in (CONTEXT_OVERFLOW, OUT_OF_CREDIT, MALFORMED_CALL))
-        return ServerError(message, status, retryable=is_transient and not is_lasting, retry_after=retry_after)
+        error = ServerError(message, status, retryable=False, retry_after=retry_after)
+        is_lasting = error.is_context_overflow or error.is_malformed_call or OUT_OF_CREDIT.search(message)
+        error.retryable = (status in UNAVAILABLE or status >= 500) and not is_lasting
+        return error
+
+    @property
+    def is_context_overflow(self) -> bool:
+        return self._blames_request and bool(CONTEXT_OVERFLOW.search(str(self)))
+
+    @property
+    def is_malformed_call(self) -> bool:
+        """Whether the server could not parse the model's tool call."""
+        return self._blames_request and bool(MALFORMED_CALL.search(str(self)))
+
+    @property
+    def _blames_request(self) -> bool:
+        return self.status not in (None, 200, *UNAVAILABLE)
 
 
 class ServerClient:

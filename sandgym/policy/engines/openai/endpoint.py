@@ -12,7 +12,7 @@ from sandgym.envs.limits import Limits
 from sandgym.errors import PolicyLimit, RunError
 from sandgym.policy.chat import Chat
 from sandgym.policy.config import OpenAIConfig, Sampling
-from sandgym.policy.engines.http import CONTEXT_OVERFLOW, MALFORMED_CALL, OUT_OF_CREDIT, ServerClient, ServerError
+from sandgym.policy.engines.http import OUT_OF_CREDIT, ServerClient, ServerError
 from sandgym.policy.engines.openai.history import write_history
 from sandgym.policy.engines.openai.response import ECHOED_FIELDS, make_unreadable_reply, read_response
 from sandgym.policy.history import NO_PREFIX, Prefix
@@ -71,10 +71,10 @@ class Endpoint:
                 )
                 return self._hide_unfinished_reasoning(reply), usage
             except ServerError as error:
-                if MALFORMED_CALL.search(str(error)):
+                if error.is_malformed_call:
                     return make_unreadable_reply(), None
                 self._stop_run_if_hopeless(error)
-                if error.status in (400, 422):
+                if error.status in (400, 422) and not error.is_context_overflow:
                     self._learn_dialect(str(error))
                 if self._dialect == dialect:
                     raise
@@ -93,8 +93,6 @@ class Endpoint:
 
     def _learn_dialect(self, refusal: str) -> None:
         """Change later requests so as to avoid `refusal`, if it is of a kind that can be avoided."""
-        if CONTEXT_OVERFLOW.search(refusal):
-            return
         if "max_completion_tokens" in refusal:
             self._dialect = replace(self._dialect, max_tokens_field="max_completion_tokens")
         elif STRICT_ROLE_ORDER.search(refusal):
@@ -143,7 +141,7 @@ class _TextChat(Chat):
                 reply, usage = await self._endpoint.request_reply(history, fields, max_tokens)
             except ServerError as error:
                 # A first prompt that is too long is not the policy's doing.
-                if self._segments and CONTEXT_OVERFLOW.search(str(error)):
+                if self._segments and error.is_context_overflow:
                     raise PolicyLimit("context") from None
                 raise
         self._tokens_spent += reply.tokens or max_tokens

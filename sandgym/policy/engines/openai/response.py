@@ -116,7 +116,7 @@ def _read_choice(url: str, response: Any) -> _Choice:
 def _make_error(url: str, error: Any) -> ServerError:
     """Treat an error in a response's body as if its code had been the response's status."""
     code = str(error.get("code")) if isinstance(error, dict) else ""
-    status = int(code) if re.fullmatch(r"[45][0-9][0-9]", code) else 502
+    status = int(code) if re.fullmatch(r"[45][0-9][0-9]", code) else 500
     return ServerError.from_status(f"{url} reported an error: {redact(repr(error)):.600}", status)
 
 
