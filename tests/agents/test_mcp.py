@@ -54,7 +54,47 @@ async def test_a_server_that_does_not_start_aborts(tokenizer, monkeypatch, serve
     monkeypatch.setattr("sandgym.agents.mcp.client.START_SECONDS", 0.5)
     task = make_task(mcp_servers=({"name": "vault", **server},))
     episode = await play(task, sandgym.ToolsAgent(), scripted_policy(tokenizer, []))
-    assert episode.outcome == "aborted" and "'vault' did not start" in episode.reason
+    assert episode.outcome == "aborted" and "could not connect to the MCP server 'vault'" in episode.reason
+
+
+# Stands for a hosted server. A call's argument says how it goes.
+HOSTED = """
+import http.server, json, os
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        info = {"name": "hosted", "version": "1"}
+        results = {
+            "initialize": {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": info},
+            "tools/list": {"tools": [{"name": "fail", "inputSchema": {"type": "object"}}]},
+        }
+        method = request["method"]
+        status = request["params"]["arguments"]["status"] if method == "tools/call" else 200
+        status or os._exit(1)
+        code = -32603 if method == "tools/call" else -32601
+        answer = {"result": results[method]} if method in results else {"error": {"code": code, "message": "bad"}}
+        self.send_response(status if "id" in request else 202)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": request.get("id"), **answer}).encode())
+
+http.server.ThreadingHTTPServer(("127.0.0.2", 8000), Handler).serve_forever()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("status", "outcome"), [(200, "ok"), (503, "aborted"), (404, "aborted"), (0, "aborted")])
+async def test_a_remote_servers_outage_aborts_and_its_refusal_of_a_call_does_not(
+    tokenizer, monkeypatch, status, outcome
+):
+    monkeypatch.setattr("sandgym.agents.mcp.client.START_SECONDS", 5)
+    server = {"name": "hosted", "transport": "http", "url": "http://127.0.0.2:8000/mcp"}
+    task = make_task(files={"server.py": HOSTED}, mcp_servers=(server,))
+    task = replace(task, steps=(replace(task.steps[0], setup="python3 server.py &>/dev/null &"),))
+    policy = scripted_policy(tokenizer, [call("fail", status=status), call("submit")])
+    episode = await play(task, sandgym.ToolsAgent(), policy)
+    assert episode.outcome == outcome and policy.engine.requests, episode.reason
 
 
 def test_a_headers_variables_are_the_sandboxes_and_never_the_hosts(monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mcp import Client, MCPError, types
+from mcp import Client, types
 
 from sandgym.agents.function_tools import Tool, describe_call
 from sandgym.agents.mcp.servers import McpServer
@@ -25,19 +25,28 @@ MAX_NAME_LENGTH = 64  # which endpoints enforce
 
 
 @dataclass(frozen=True)
-class _McpTool:
-    """One tool of a connected server. `name` is the server's own name for it."""
+class _Connection:
+    """A connected server, its tools, and the HTTP statuses with which it has been out of service."""
 
     server: McpServer
     client: Client
+    tools: list[types.Tool]
+    outages: list[int]
+
+
+@dataclass(frozen=True)
+class _McpTool:
+    """One tool of a connected server. `name` is the server's own name for it."""
+
+    connection: _Connection
     name: str
     spec: ToolSpec
 
     async def run(self, env: Env, call: ToolCall) -> Turn:
-        result = await self._call(call.arguments, env.limits.command_seconds)
+        result = await self._call(env, call.arguments)
         return env.note(clip_text(result, env.limits.observation_bytes), describe_call(call))
 
-    async def _call(self, arguments_json: str, seconds: float) -> str:
+    async def _call(self, env: Env, arguments_json: str) -> str:
         """Return what the model is shown. It may have broken a server of the task's own, but not a remote one."""
         try:
             arguments = json.loads(arguments_json)
@@ -45,29 +54,52 @@ class _McpTool:
             arguments = None
         if not isinstance(arguments, dict):
             return "Bad arguments: they must be a JSON object"
+        connection = self.connection
+        connection.outages.clear()
+        seconds = env.limits.command_seconds
         try:
             async with asyncio.timeout(seconds):
-                return _format_result(await self.client.call_tool(self.name, arguments))
-        except TimeoutError:
-            return f"[timed out after {seconds:.3g} s]"
+                return _format_result(await connection.client.call_tool(self.name, arguments))
         except Exception as error:
-            is_outage = isinstance(error, MCPError) and error.code in (types.CONNECTION_CLOSED, types.INTERNAL_ERROR)
-            if is_outage and self.server.is_remote:
-                raise ProviderError(f"the MCP server '{self.server.name}' failed: {error}") from None
-            return f"Error: {error}"
+            if connection.server.is_remote:
+                await _check_service(env, connection)
+            return f"[timed out after {seconds:.3g} s]" if isinstance(error, TimeoutError) else f"Error: {error}"
 
 
 @asynccontextmanager
 async def connect_tools(env: Env, server: McpServer, taken_names: Collection[str]) -> AsyncIterator[dict[str, Tool]]:
     """Connect to a server, and yield its tools by name. A name that is taken gets the server's in front."""
-    connected: asyncio.Future[tuple[Client, list[types.Tool]]] = asyncio.get_running_loop().create_future()
+    async with _connect(env, server) as connection:
+        tools: dict[str, Tool] = {}
+        for tool in connection.tools:
+            name = _make_legal_name(tool.name)
+            if name in taken_names or name in tools:
+                name = _make_legal_name(f"{server.name}__{tool.name}")
+            function = {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
+            tools[name] = _McpTool(connection, tool.name, {"type": "function", "function": function})
+        yield tools
+
+
+async def _check_service(env: Env, connection: _Connection) -> None:
+    """After a failed call, raise ProviderError if the server said that it is down, or takes no new connection."""
+    if connection.outages:
+        raise ProviderError(f"the MCP server '{connection.server.name}' answered {connection.outages[-1]}")
+    async with _connect(env, connection.server):
+        return
+
+
+@asynccontextmanager
+async def _connect(env: Env, server: McpServer) -> AsyncIterator[_Connection]:
+    connected: asyncio.Future[_Connection] = asyncio.get_running_loop().create_future()
     closing = asyncio.Event()
+    outages: list[int] = []
 
     # The client cancels the task that holds it when its connection fails, so it gets a task of its own.
     async def hold_connection() -> None:
+        transport = open_transport(env, server, outages.append)
         # The server is not trusted, so its schemas are not run here.
-        async with Client(open_transport(env, server), validate_tool_results=False, cache=None) as client:
-            connected.set_result((client, await _list_tools(client)))
+        async with Client(transport, validate_tool_results=False, cache=None) as client:
+            connected.set_result(_Connection(server, client, await _list_tools(client), outages))
             await closing.wait()
 
     async def disconnect() -> None:
@@ -86,17 +118,9 @@ async def connect_tools(env: Env, server: McpServer, taken_names: Collection[str
             reason = f"no answer within {START_SECONDS} s"
             if isinstance(failure, Exception):
                 reason = error_message(first_error(failure))
-            problem = f"the MCP server '{server.name}' did not start: {reason}"
+            problem = f"could not connect to the MCP server '{server.name}': {reason}"
             raise ProviderError(problem) if server.is_remote else env.make_sandbox_error(problem)
-        client, listed = connected.result()
-        tools: dict[str, Tool] = {}
-        for tool in listed:
-            name = _make_legal_name(tool.name)
-            if name in taken_names or name in tools:
-                name = _make_legal_name(f"{server.name}__{tool.name}")
-            function = {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
-            tools[name] = _McpTool(server, client, tool.name, {"type": "function", "function": function})
-        yield tools
+        yield connected.result()
     finally:
         with env.clock.paused("sandbox"):
             await run_shielded(disconnect())

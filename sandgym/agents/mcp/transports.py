@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
@@ -24,13 +24,17 @@ from sandgym.utils.aio import run_until_first
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 LISTEN_POLL_SECONDS = 0.2
+OUTAGE_STATUSES = 401, 404, 408, 429, 502, 503, 504  # with 404, the session is lost
 CONNECTED = b"."
 CONNECT_SCRIPT = "exec 3<>{address} || exit; printf .; exec 4<&0; cat <&4 >&3 & cat <&3; kill $!"
 
 
-def open_transport(env: Env, server: McpServer) -> AbstractAsyncContextManager[Any]:
-    """Open the pair of message streams that the client reads from and writes to."""
-    return _open_stdio(env, server) if server.transport == "stdio" else _open_http(env, server)
+def open_transport(env: Env, server: McpServer, on_outage: Callable[[int], None]) -> AbstractAsyncContextManager[Any]:
+    """Open the pair of message streams that the client reads from and writes to.
+
+    `on_outage` is given each HTTP status that no call's arguments could have caused.
+    """
+    return _open_stdio(env, server) if server.transport == "stdio" else _open_http(env, server, on_outage)
 
 
 @asynccontextmanager
@@ -62,13 +66,23 @@ async def _open_stdio(env: Env, server: McpServer) -> AsyncIterator[Any]:
 
 
 @asynccontextmanager
-async def _open_http(env: Env, server: McpServer) -> AsyncIterator[Any]:
+async def _open_http(env: Env, server: McpServer, on_outage: Callable[[int], None]) -> AsyncIterator[Any]:
+    async def check_status(response: httpx2.Response) -> None:
+        if response.request.method == "POST" and response.status_code in OUTAGE_STATUSES:
+            on_outage(response.status_code)
+
     await _wait_until_listening(env, server)
     async with _forward_socket(env, server) as path:
 
         def make_client(headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
             transport = httpx2.AsyncHTTPTransport(uds=path)
-            return httpx2.AsyncClient(transport=transport, headers=server.headers, timeout=None, trust_env=False)
+            return httpx2.AsyncClient(
+                transport=transport,
+                headers=server.headers,
+                timeout=None,
+                trust_env=False,
+                event_hooks={"response": [check_status]},
+            )
 
         if server.transport == "sse":
             async with sse_client(server.url, httpx_client_factory=make_client) as streams:
