@@ -4,9 +4,11 @@ An engine stops only at a stop token. Where `ReplyOptions` end a reply earlier, 
 What is left is just what an engine that had stopped there would have sampled, with the same log-probs.
 """
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from sandgym.policy.engine import Completion, Request
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from sandgym.policy.rendering.template import Template
 
 PROMPT_END_TOKENS = 24  # enough for a marker that opens reasoning, even byte by byte
-CALL_ENDINGS = frozenset(">}")  # in every format, a call's last token has one of these
+MARKER_TOKENS = 12  # enough for the end of a marker that closes a call, likewise
+CALL_END = re.compile(r"call(.end)?.?>\s*$")  # as in </tool_call>, <tool_call|> and <|tool_call_end|>
+MAX_CALL_ENDS = 8  # each is tried by parsing the reply again
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class ReplyParser:
         reply = self._parse_ids(completion.ids)
         if self.options.stop:
             reply = self._end_at_stop_string(completion.ids, reply)
-        if self.options.max_calls == 1 and len(reply.tool_calls) > 1:
+        if self.options.max_calls == 1 and (len(reply.tool_calls) > 1 or reply.problem):
             reply = self._end_after_first_call(completion.ids[: reply.tokens], reply)
         length = reply.tokens
         if length == len(completion.ids):
@@ -81,13 +85,14 @@ class ReplyParser:
 
     def _end_after_first_call(self, ids: tuple[int, ...], reply: Reply) -> Reply:
         """Keep the fewest tokens that hold the first call. A format that closes all its calls together keeps all."""
-        first_call = reply.tool_calls[:1]
-        for index, token in enumerate(ids):
-            if CALL_ENDINGS.intersection(self.template.decode([token])):
-                shorter = self._parse_ids(ids[: index + 1])
-                if shorter.tool_calls == first_call:
-                    return shorter
-        return replace(reply, tool_calls=first_call)
+        decode = self.template.decode
+        lengths = range(1, len(ids) + 1)
+        call_ends = (end for end in lengths if CALL_END.search(decode(ids[max(0, end - MARKER_TOKENS) : end])))
+        for end in islice(call_ends, MAX_CALL_ENDS):
+            shorter = self._parse_ids(ids[:end])
+            if len(shorter.tool_calls) == 1:
+                return shorter
+        return replace(reply, tool_calls=reply.tool_calls[:1])
 
 
 def _find_answer_start(reply: Reply) -> int:

@@ -104,7 +104,10 @@ async def test_only_failures_that_the_policy_caused_are_graded(tokenizer):
     assert broken.outcome == "aborted" and "command not found" in broken.reason
     assert (await play(make_task(), ExternalAgent(command="no-such-agent | cat"), policy)).outcome == "aborted"
     silent = await play(make_task(), ExternalAgent(command="sleep 99", idle_seconds=0.2), policy)
-    assert (silent.outcome, silent.reason) == ("policy_limit", "time")
+    assert silent.outcome == "aborted" and "no request" in silent.reason
+    command = 'python3 -c "$PROGRAM"; sleep 99'
+    stuck = ExternalAgent(command=command, env={"PROGRAM": CLIENT + "ask('a')"}, idle_seconds=2)
+    assert (await play(make_task(), stuck, policy)).reason == "time"
     no_python = await play(make_task(), ExternalAgent(command="true", python="python9"), policy)
     assert no_python.outcome == "aborted" and "agent.python" in no_python.reason
     for sabotage in ("os.kill(os.getppid(), 9)", "os.system('rm -r /dev/shm/.[0-9a-f]*')", "1 / 0"):
@@ -118,6 +121,24 @@ async def test_a_program_that_gives_up_on_a_slow_engine_is_not_graded(tokenizer,
     policy = scripted_policy(tokenizer, ["1"], delay=60)
     episode = await run_program("import socket; socket.setdefaulttimeout(0.5); ask('a')", policy)
     assert episode.outcome == "aborted" and "raise its timeout" in episode.reason
+
+
+async def test_a_program_that_keeps_hanging_up_is_not_graded(tokenizer):
+    program = "import socket; socket.setdefaulttimeout(0.05)\nwhile True:\n  try: ask('a')\n  except OSError: pass"
+    episode = await run_program(program, scripted_policy(tokenizer, ["1"] * 99, delay=60))
+    assert episode.outcome == "aborted" and "hung up" in episode.reason
+
+
+async def test_a_history_that_is_kept_between_steps_stays_one_row(tokenizer):
+    program = f"""
+history = json.load(open("history")) if os.path.exists("history") else []
+history += ["Go.", reply := ask(*history, "Go.", tools={TOOLS})]
+history += [dict(role="tool", content="ran", tool_call_id=reply["tool_calls"][0]["id"])]
+json.dump([*history, ask(*history, tools={TOOLS})], open("history", "w"))
+"""
+    policy = scripted_policy(tokenizer, [call("run", step=1), "Done.", call("run", step=2), "Done."])
+    episode = await run_program(program, policy, replace(make_task(), steps=make_task().steps * 2))
+    assert len(policy.engine.requests) == 4 and len(episode.trajectory.rows()) == 1
 
 
 async def test_a_program_that_fails_to_start_in_a_later_attempt_aborts_too(tokenizer):

@@ -109,6 +109,12 @@ async def test_a_reply_ends_where_it_is_asked_to_and_no_more_is_trained(tokenize
     assert sent in response.text and text.endswith(trained) and "second" not in response.text + text
 
 
+async def test_what_follows_the_one_call_that_is_allowed_cannot_spoil_it(tokenizer):
+    async with open_gateway(scripted_policy(tokenizer, [call("run") + "\n<tool_call>\n{oops"])) as (client, chat):
+        response = await client.post("responses", json=BODIES["responses"] | {"parallel_tool_calls": False})
+    assert "call_0_0" in response.text and chat.trajectory.segments[-1].text == call("run")
+
+
 async def test_a_body_past_the_limit_is_refused_with_no_length_given(tokenizer):
     async def stream_body():
         yield b" " * (4 * 2**20 + 1)

@@ -14,12 +14,11 @@ class SentReplies:
         self._messages: dict[tuple[str, ...], Message] = {}  # by the ids that the program was given
         self._original_ids: dict[str, str] = {}
 
-    def label(self, reply: Reply) -> Reply:
-        """Return `reply` with ids that no other call of the session has. An endpoint's may repeat."""
+    def label(self, reply: Reply, turn_number: int) -> Reply:
+        """Return `reply` with ids that no other call of the episode has. An endpoint's may repeat."""
         if not reply.tool_calls:
             return reply
-        number = len(self._messages)
-        calls = tuple(replace(call, id=f"call_{number}_{index}") for index, call in enumerate(reply.tool_calls))
+        calls = tuple(replace(call, id=f"call_{turn_number}_{index}") for index, call in enumerate(reply.tool_calls))
         self._messages[tuple(call.id for call in calls)] = reply.message
         self._original_ids |= {call.id: original.id for call, original in zip(calls, reply.tool_calls, strict=True)}
         return replace(reply, tool_calls=calls)

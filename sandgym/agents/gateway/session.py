@@ -8,13 +8,13 @@ from typing import NoReturn
 from sandgym.agents.gateway.codecs.base import CONTEXT_OVERFLOW, ChatRequest, GatewayError
 from sandgym.agents.gateway.history import SentReplies, fold_messages
 from sandgym.envs.env import Env
-from sandgym.errors import ChatTemplateError, EngineError, PolicyLimit
+from sandgym.errors import ChatTemplateError, EngineError, PolicyLimit, ProviderError
 from sandgym.policy.chat import Chat
 from sandgym.policy.reply import Reply
 from sandgym.records import Message, Turn
 
 CLIENT_TIMEOUT_SECONDS = 25  # a program that gives up after waiting longer for a reply is taken to have timed out
-MAX_ABANDONED_REQUESTS = 16  # each costs no turn and no time, so there must be an end to them
+MAX_ABANDONED_REQUESTS = 16  # in a row. Each costs no turn and no time, so there must be an end to them
 
 
 class Session:
@@ -51,9 +51,12 @@ class Session:
         raise self._ending
 
     async def raise_when_idle(self, seconds: float) -> NoReturn:
-        """Raise PolicyLimit once the program has gone for `seconds` with no request in flight."""
+        """End the episode once the program has gone for `seconds` with no request in flight."""
         while (idle_seconds := 0 if self._in_flight else time.monotonic() - self._idle_since) < seconds:
             await asyncio.sleep(seconds - idle_seconds)
+        self.check_client_timeout()
+        if not self._env.has_acted:
+            raise ProviderError(f"the agent's program got no reply, and then made no request for {seconds:g} s")
         raise PolicyLimit("time")
 
     def check_client_timeout(self) -> None:
@@ -88,8 +91,7 @@ class Session:
 
     async def _take_turn(self, request: ChatRequest) -> Reply:
         if self._abandoned_count >= MAX_ABANDONED_REQUESTS:
-            self.check_client_timeout()
-            raise PolicyLimit("turns")
+            raise EngineError(f"the agent's program hung up on {MAX_ABANDONED_REQUESTS} requests; raise its timeout")
         if self._env.turns_left <= self._in_flight:  # each request in flight will use a turn
             raise PolicyLimit("turns")
         start_time = time.monotonic()
@@ -104,9 +106,11 @@ class Session:
             self._in_flight -= 1
             self._idle_since = time.monotonic()
         self.overflowed = False
+        self._abandoned_count = 0
         self._seconds_waited_in_vain = 0
+        turn_number = len(self._env.turns)
         self._env.record(Turn(reply.text, "", None))
-        return self._sent_replies.label(reply)
+        return self._sent_replies.label(reply, turn_number)
 
     def _restore_history(self, request: ChatRequest) -> list[Message]:
         return fold_messages([self._sent_replies.restore(message) for message in request.messages])
