@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from sandgym.agents.shell_lexer import ShellLexer
+from sandgym.envs.coplayers import ASK
 
 SHELL_LANGUAGES = ("", "bash", "sh", "shell")
 OPENING_FENCE = re.compile(r"(`{3,})[ \t]*([\w+-]*)\s*$")  # the backticks and the language, at the end of a line
@@ -20,7 +21,8 @@ def parse_command(answer: str) -> str | None:
         if not match:
             continue
         is_shell = match[2].lower() in SHELL_LANGUAGES
-        end = _find_closing_fence(lines, start, match[1], is_shell=is_shell)
+        is_question = "".join(lines[start : start + 1]).lstrip().startswith(f"{ASK} ")
+        end = _find_closing_fence(lines, start, match[1], is_shell=is_shell and not is_question)
         if end is None:
             return None
         command = textwrap.dedent("\n".join(lines[start:end])).strip()

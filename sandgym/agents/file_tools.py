@@ -3,6 +3,7 @@
 They read and write through the agent's shell, so that its permissions and its working directory apply.
 """
 
+import asyncio
 import base64
 import re
 import secrets
@@ -17,11 +18,10 @@ from sandgym.providers.shell.clipping import clip_text
 from sandgym.records import Turn
 
 MAX_FILE_BYTES = 16 * 2**20
-MAX_LINE_BYTES = 2000
 READ_TRIES = 3
 
 READ_SCRIPT = """\
-(f={path}
+({{ set +xv; }} 2>/dev/null; f={path}
 [[ -e $f ]] || {{ echo 'There is no such file.'; exit 1; }}
 [[ -f $f ]] || {{ echo 'That is not a regular file.'; exit 1; }}
 [[ -r $f ]] || {{ echo 'Permission denied.'; exit 1; }}
@@ -50,7 +50,7 @@ async def edit(env: Env, path: str, new: str, old: str = "") -> Turn:
     if not old:
         return await env.step(WRITE_SCRIPT.format(path=shlex.quote(path), text=shlex.quote(new)))
     try:
-        splice = TextFile(await _read_file(env, path)).plan_edit(old, new)
+        splice = await asyncio.to_thread(TextFile(await _read_file(env, path)).plan_edit, old, new)
     except FileProblem as problem:
         return await _fail(env, problem)
     data = _quote_for_printf(splice.data)
@@ -67,7 +67,7 @@ async def _read_file(env: Env, path: str) -> bytes:
         if result.exit_code:
             raise FileProblem(result.output.strip().rpartition("\n")[2][-200:] or "The file could not be read.")
         with suppress(ValueError):
-            _, body, _ = result.output.split(marker)
+            *_, body, _ = result.output.split(marker)  # under `set -x`, the script itself comes first
             size, _, encoded = body.partition("\n")
             data = base64.b64decode(encoded.replace("\n", ""), validate=True)
             if len(data) == int(size):
@@ -81,20 +81,20 @@ async def _fail(env: Env, problem: FileProblem) -> Turn:
 
 def _number_lines(file: TextFile, first_line: int, count: int, max_bytes: int) -> str:
     """Number the wanted lines, as many as fit in `max_bytes`, and say what is left."""
-    lines = file.list_lines()
-    if first_line > len(lines):
-        return f"[the file has {len(lines)} lines]"
+    line_count = file.count_lines()
+    if first_line > line_count:
+        return f"[the file has {line_count} lines]"
     shown: list[str] = []
     bytes_left = max_bytes
-    for number, line in enumerate(lines[first_line - 1 : first_line - 1 + count], first_line):
-        numbered = f"{number:6}\t{clip_text(line, min(MAX_LINE_BYTES, max_bytes))}\n"
+    for number, line in enumerate(file.show_lines(first_line - 1, count), first_line):
+        numbered = f"{number:6}\t{clip_text(line, max_bytes)}\n"
         bytes_left -= len(numbered.encode())
         if shown and bytes_left < 0:
             break
         shown.append(numbered)
     next_line = first_line + len(shown)
-    if next_line <= len(lines):
-        shown.append(f"[lines {next_line} to {len(lines)} follow]\n")
+    if next_line <= line_count:
+        shown.append(f"[lines {next_line} to {line_count} follow]\n")
     if file.has_crlf:
         shown.append("[the file has CRLF line endings, which edit keeps]\n")
     return "".join(shown)

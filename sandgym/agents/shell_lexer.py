@@ -4,9 +4,9 @@ import re
 
 TOKEN = re.compile(
     r"""\\.|<<<|<<-?[ \t]*(?P<delimiter>(?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+)"""
-    r"""|\$?\(\(|\$\(|\$\{|\$'|(?<![^\s;&|(])\#|['"`()}]"""
+    r"""|\$?\(\(|\$\(|\$[{[']|(?<![^\s;&|(])\#|['"`()}\]]"""
 )
-CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "$(": ")", "((": ")", "$((": ")", "${": "}"}
+CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "$(": ")", "((": ")", "$((": ")", "${": "}", "$[": "]"}
 QUOTES = "'", "$'", '"', "`"
 COMMAND_CONTEXTS = "", "(", "$(", "`"  # where `<<` starts a heredoc, and `#` a comment
 
@@ -16,6 +16,7 @@ class ShellLexer:
 
     def __init__(self) -> None:
         self._openers: list[str] = []
+        self._opened_within_word = False
         self._delimiters: list[str] = []  # of the heredocs that have yet to end
 
     @property
@@ -24,7 +25,8 @@ class ShellLexer:
 
     @property
     def in_quotes(self) -> bool:
-        return self._context in QUOTES
+        """Whether a string is open. The apostrophe of "it's" is taken for a mistake, and not for the start of one."""
+        return self._context in QUOTES and not (self._context == "'" and self._opened_within_word)
 
     @property
     def _context(self) -> str:
@@ -33,9 +35,11 @@ class ShellLexer:
     def feed(self, line: str) -> None:
         """Read the script's next line."""
         if self._delimiters:
-            if line.strip() == self._delimiters[0]:
+            ends_substitution = self._context == "$(" and line.strip().startswith(f"{self._delimiters[0]})")
+            if ends_substitution or line.strip() == self._delimiters[0]:
                 del self._delimiters[0]
-            return
+            if not ends_substitution:
+                return
         position = 0
         while match := TOKEN.search(line, position):
             if match[0] == "#" and self._context in COMMAND_CONTEXTS:
@@ -56,6 +60,7 @@ class ShellLexer:
         if match["delimiter"] and context in COMMAND_CONTEXTS:
             self._delimiters.append(re.sub(r"""['"\\]""", "", match["delimiter"]))
         elif token in CLOSERS:
+            self._opened_within_word = match.string[max(0, match.start() - 1)].isalnum()
             is_arithmetic = token.endswith("((") or (token == "(" and context.endswith("(("))
             self._openers += ["((" if is_arithmetic else token] * max(1, token.count("("))
         return context in COMMAND_CONTEXTS or not match["delimiter"]

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+BOM = "\ufeff"
 REPLACEMENT = "\ufffd"
 UNDECODABLE = re.compile("[\ud800-\udfff]")
+WORD = re.compile("[A-Za-z\ud800-\udfff\ufffd]+")
 ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -45,10 +47,16 @@ class TextFile:
     def has_crlf(self) -> bool:
         return "\r\n" in self._raw
 
-    def list_lines(self) -> list[str]:
-        """Return the lines that the model is shown, numbered as grep and compilers number them."""
-        text = _show(self._raw).removeprefix("\ufeff")
-        return text.removesuffix("\n").split("\n") if text else []
+    def count_lines(self) -> int:
+        """Count the lines as grep and compilers do."""
+        text = self._raw.removeprefix(BOM)
+        return text.count("\n") + (text[-1:] not in ("", "\n"))
+
+    def show_lines(self, start: int, count: int) -> Iterator[str]:
+        """Yield up to `count` lines as the model is shown them, from the one with index `start`."""
+        end = min(start + count, self.count_lines())
+        for line in self._raw.removeprefix(BOM).split("\n", end)[start:end]:
+            yield _show(line.removesuffix("\r"))
 
     def plan_edit(self, old: str, new: str) -> Splice:
         """Return the splice that replaces the one occurrence of `old` with `new`."""
@@ -81,24 +89,24 @@ class TextFile:
         for line in _split_lines(raw_old):
             unused_lines[_show(line)].append(line)
         kept_lines = [unused_lines[line].popleft() if unused_lines[line] else None for line in new_lines]
-        added = "".join(line for line, kept in zip(new_lines, kept_lines, strict=True) if not kept)
-        lost_bytes = self._find_lost_bytes(added, removed="".join(chain.from_iterable(unused_lines.values())))
+        if UNDECODABLE.search(self._raw):
+            removed = "".join(chain.from_iterable(unused_lines.values()))
+            added = "".join(line for line, kept in zip(new_lines, kept_lines, strict=True) if not kept)
+            raw_words = self._match_words(added, removed)
+            new_lines = [WORD.sub(lambda word: raw_words.get(word[0], word[0]), line) for line in new_lines]
+        return "".join(kept or line.replace("\n", newline) for line, kept in zip(new_lines, kept_lines, strict=True))
 
-        def adapt_line(line: str) -> str:
-            return re.sub(REPLACEMENT, lambda _: next(lost_bytes, REPLACEMENT), line).replace("\n", newline)
-
-        return "".join(kept or adapt_line(line) for line, kept in zip(new_lines, kept_lines, strict=True))
-
-    def _find_lost_bytes(self, added: str, removed: str) -> Iterator[str]:
-        """Return what each U+FFFD in the added lines stands for, which is its like in the removed ones."""
-        if not UNDECODABLE.search(self._raw):
-            return iter(())
-        lost_bytes = re.findall(f"{UNDECODABLE.pattern}|{REPLACEMENT}", removed)
+    def _match_words(self, added: str, removed: str) -> dict[str, str]:
+        """Return what each word with U+FFFD in the added lines stands for, which is its like in the removed ones."""
+        candidates = defaultdict[str, set[str]](set)
+        for word in WORD.findall(removed):
+            candidates[_show(word)].add(word)
+        wanted = {word for word in WORD.findall(added) if REPLACEMENT in word}
         is_other_encoding = UNDECODABLE.sub("", self._raw).isascii()
         mixes_encodings = is_other_encoding and not added.replace(REPLACEMENT, "").isascii()
-        if mixes_encodings or added.count(REPLACEMENT) not in (0, len(lost_bytes)):
-            raise FileProblem("The file is not UTF-8. Change only ASCII text in it, or use the shell.")
-        return iter(lost_bytes)
+        if mixes_encodings or any(len(candidates[word]) != 1 for word in wanted):
+            raise FileProblem("The file is not UTF-8. Change only words of ASCII in it, or use the shell.")
+        return {word: candidates[word].pop() for word in wanted}
 
     def _encode(self, text: str) -> bytes:
         return text.encode(self._encoding, "surrogateescape" if self._encoding == "utf-8" else "surrogatepass")

@@ -188,7 +188,7 @@ class Env:
             self.record(Turn(action, f"[{error}]", None))
             raise
         note = f"\n[timed out after {timeout:.3g} s]" if result.timed_out else ""
-        turn = self.record(Turn(action, make_observation(result.output, limit) + note, result.exit_code))
+        turn = self.record(Turn(action, await make_observation(result.output, limit) + note, result.exit_code))
         if result.timed_out and timeout < seconds:
             raise PolicyLimit("time")
         return turn

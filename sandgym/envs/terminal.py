@@ -1,11 +1,13 @@
 """Turns a command's output into an observation: what a terminal would show of it, within a limit."""
 
+import asyncio
 import re
 
 from sandgym.providers.shell.clipping import clip_text, join_around_cut
 
 RAW_OUTPUT_BYTES = 2**20  # how much is fetched, since most of a progress bar's frames are overwritten
 CUT_MARKER = re.compile(r"\n\[\.\.\. (\d{1,18}) bytes cut \.\.\.\]\n")
+COLOUR = re.compile(r"\x1b\[[0-9;]{0,64}m")
 NEEDS_RENDERING = re.compile(r"\r(?!\n)|[\x08\x1b]")
 TOKEN = re.compile(
     r"(?P<text>[^\r\n\x08\x1b]+)"
@@ -13,12 +15,19 @@ TOKEN = re.compile(
     r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][0-~]|\x1b[78=>M]"  # titles, links and modes, which show nothing
     r"|[\r\n\x08\x1b]"
 )
+MAX_INLINE_CHARACTERS = 20_000  # more could hold up the event loop
 MAX_COLUMN = 1000  # to which the cursor can be sent
 MAX_EDITED_LINE = 10_000  # overwriting a longer line would take quadratic time, so it starts a new one
 
 
-def make_observation(raw_output: str, limit: int) -> str:
+async def make_observation(raw_output: str, limit: int) -> str:
     """Render output that was fetched with RAW_OUTPUT_BYTES, and keep its first and last bytes, `limit` in all."""
+    if len(raw_output) > MAX_INLINE_CHARACTERS:
+        return await asyncio.to_thread(_render_and_clip, raw_output, limit)
+    return _render_and_clip(raw_output, limit)
+
+
+def _render_and_clip(raw_output: str, limit: int) -> str:
     marker = CUT_MARKER.search(raw_output) if len(raw_output.encode()) > RAW_OUTPUT_BYTES else None
     if not marker:
         return clip_text(render_output(raw_output), limit)
@@ -32,6 +41,7 @@ def make_observation(raw_output: str, limit: int) -> str:
 
 def render_output(output: str) -> str:
     """Apply carriage returns, backspaces and cursor movements, and drop colours. Plain CRLF text stays as it is."""
+    output = COLOUR.sub("", output)
     if not NEEDS_RENDERING.search(output):
         return output
     screen = _Screen()
@@ -54,10 +64,7 @@ class _Screen:
         self._column = 0
 
     def write(self, text: str) -> None:
-        if len(self.lines[self._row]) > MAX_EDITED_LINE:
-            self._row = len(self.lines) - 1
-            self.run_control("\n")
-        line = self.lines[self._row]
+        line = self._get_line_to_edit()
         start = self._column
         self._column += len(text)
         self.lines[self._row] = line[:start].ljust(min(start, MAX_COLUMN)) + text + line[self._column :]
@@ -81,7 +88,7 @@ class _Screen:
         elif command in "BE":
             self._row = min(len(self.lines) - 1, self._row + count)
         elif command == "K" or (command == "J" and not argument):
-            line = self.lines[self._row]
+            line = self._get_line_to_edit()
             self.lines[self._row] = {0: line[: self._column], 1: line[self._column :].rjust(len(line))}.get(
                 argument, ""
             )
@@ -90,3 +97,9 @@ class _Screen:
         columns = {"C": self._column + count, "D": self._column - count, "G": count - 1, "E": 0, "F": 0}
         if command in columns:
             self._column = max(0, min(columns[command], MAX_COLUMN))
+
+    def _get_line_to_edit(self) -> str:
+        if len(self.lines[self._row]) > MAX_EDITED_LINE:
+            self._row = len(self.lines) - 1
+            self.run_control("\n")
+        return self.lines[self._row]

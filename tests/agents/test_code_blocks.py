@@ -25,12 +25,15 @@ HOLD_NO_HEREDOC = [
     "case $x in a) ls ;; esac",
     'echo "it\'s" `date`',
     "echo it's",
+    "echo $[1<<2] ${list[1]}",
+    "x=$(cat <<EOF\nhi\nEOF)",
+    "ask Should I use << or >>, and what's 'it?",
 ]
 
 
 @pytest.mark.parametrize("command", HOLD_FENCES + HOLD_NO_HEREDOC)
 def test_a_block_ends_at_the_fence_that_is_outside_the_command(command):
-    assert parse_command(f"First:\n{block(command)}\nThen:\n{block('submit')}") == command
+    assert parse_command(f"First:\n{block(command)}\nThat's all. Then:\n{block('submit')}") == command
 
 
 @pytest.mark.parametrize("reply", [f"```bash\ncat >a <<EOF\n{README}", block(f"cat >a <<EOF\n{README}")])

@@ -26,6 +26,7 @@ EDITS = {
     "a BOM": (b"\xef\xbb\xbfa = 1\n", "a = 1", "é = 2", "\ufeffé = 2\n".encode()),
     "UTF-16": ("é\r\nb\r\n".encode("utf-16"), "b", "😀\nc", "é\r\n😀\r\nc\r\n".encode("utf-16")),
     "Latin-1": (b"# \xa9\nx = 'caf\xe9'\n", "x = 'caf\ufffd'", "y = 'caf\ufffd'", b"# \xa9\ny = 'caf\xe9'\n"),
+    "two swapped": (b"caf\xe9 na\xefve", "caf\ufffd na\ufffdve", "na\ufffdve, caf\ufffd", b"na\xefve, caf\xe9"),
     "no last newline": (b"\ta\x0cb", "b", "\\n\\c%s\\0101", b"\ta\x0c\\n\\c%s\\0101"),
     "a large file": (b"x = 1\n" * 91_000 + b"end\n\n", "end", "END", b"x = 1\n" * 91_000 + b"END\n\n"),
 }
@@ -39,8 +40,9 @@ async def test_an_edit_changes_nothing_but_what_was_asked(env):
 
 
 async def test_an_edit_keeps_modes_and_links_and_follows_the_shells_folder(env):
-    await env.step("mkdir d; cd d; echo old >f; chmod 751 f; ln f hard; ln -s f soft; set -C")
+    await env.step("mkdir d; cd d; echo old >f; chmod 751 f; ln f hard; ln -s f soft; set -Cxv")
     await edit(env, "soft", "new", "old")
+    await env.step("set +xv")
     turn = await env.step("cat hard; stat -c %a f; readlink soft; ls -A /tmp")
     assert turn.observation == "new\n751\nf\n"
 
@@ -60,7 +62,7 @@ async def test_a_view_shows_whole_lines_and_says_what_is_left(env):
     await env.sandbox.upload(files, ".")
     assert (await view(env, "dos")).observation.startswith("     1\ta\n     2\tb\x0cc\n[the file has CRLF")
     assert (await view(env, "empty")).observation == "[the file has 0 lines]"
-    assert (await view(env, "wide")).observation.endswith("x\n     2\tb\n")
+    assert (await view(env, "wide")).observation.endswith("x\n[lines 2 to 2 follow]\n")
     assert (await view(env, "long", 2, 5000)).observation.endswith("   834\tline\n[lines 835 to 5000 follow]\n")
 
 
