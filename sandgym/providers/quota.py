@@ -59,9 +59,11 @@ class _FairSemaphore:
             self.holding -= {ticket for ticket in tuple(self.holding) if ticket.get_loop().is_closed()}
             while self.waiting and len(self.holding) < self._cap:
                 ticket = self.waiting.popleft()
-                with suppress(RuntimeError):  # its loop has closed
+                self.holding.add(ticket)  # first, since its own thread may wake at once and count the holders
+                try:
                     ticket.get_loop().call_soon_threadsafe(ticket.set_result, None)
-                    self.holding.add(ticket)
+                except RuntimeError:  # its loop has closed
+                    self.holding.discard(ticket)
 
 
 class Quota:
