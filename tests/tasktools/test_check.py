@@ -34,6 +34,7 @@ def test_the_guard_stops_what_works_on_a_usual_pytest_grader(tmp_path, toml, exp
     assert cheats_that_work(task) == expected
 
 
+@pytest.mark.slow
 def test_visible_tests_and_a_bare_exit_code_are_flagged(tmp_path):
     script = "from calc import add\nassert add(2, 3) == 5\n"
     task = calc_task(tmp_path / "t", "python3 test_visible.py", **{"test_visible.py": script})
@@ -91,6 +92,7 @@ def test_a_models_pass_rate_is_reported(tiny_folder):
     assert 0 < verdict.pass_rate < 0.6
 
 
+@pytest.mark.slow
 def test_verdicts_are_told_apart_and_the_good_ones_listed(tmp_path):
     write_task(tmp_path / "set/good")
     write_task(tmp_path / "set/unsolved", solution=None)
