@@ -89,9 +89,8 @@ class _Screen:
             self._row = min(len(self.lines) - 1, self._row + count)
         elif command == "K" or (command == "J" and not argument):
             line = self._get_line_to_edit()
-            self.lines[self._row] = {0: line[: self._column], 1: line[self._column :].rjust(len(line))}.get(
-                argument, ""
-            )
+            what_stays = {0: line[: self._column], 1: line[self._column :].rjust(len(line))}
+            self.lines[self._row] = what_stays.get(argument, "")
             if command == "J":
                 del self.lines[self._row + 1 :]
         columns = {"C": self._column + count, "D": self._column - count, "G": count - 1, "E": 0, "F": 0}

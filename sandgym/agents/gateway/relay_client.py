@@ -3,8 +3,8 @@
 import json
 import secrets
 import shlex
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from socket import socket
@@ -81,13 +81,11 @@ class RelayClient:
             problem = f"the gateway's relay needs Python in the sandbox ({result.output.strip()[-200:]})"
             raise self._env.make_sandbox_error(f"{problem}; add it to the image, or set agent.python")
 
-    @asynccontextmanager
-    async def _open_stream(self) -> AsyncIterator[Stream]:
-        sandbox = self._env.sandbox
+    def _open_stream(self) -> AbstractAsyncContextManager[Stream]:
         command = START_SCRIPT.format_map(self._names)
-        has_streams = self._env.capabilities.streams
-        async with sandbox.open_stream(command) if has_streams else open_polled_stream(sandbox, command) as stream:
-            yield stream
+        if self._env.capabilities.streams:
+            return self._env.sandbox.open_stream(command)
+        return open_polled_stream(self._env.sandbox, command)
 
     async def _read_exit(self) -> ProgramExit:
         folder = self._folder

@@ -77,10 +77,8 @@ class ProgramAgent(ExternalAgent):
     async def run(self, env: Env, chat: Chat) -> None:
         mount_point = self.installation.mount_point
         with env.clock.paused("sandbox"):
-            is_missing = (
-                await env.sandbox.exec(f"[[ -e {mount_point}/{INSTALLED} ]]", timeout=CHECK_SECONDS)
-            ).exit_code
-            if is_missing:
+            check = await env.sandbox.exec(f"[[ -e {mount_point}/{INSTALLED} ]]", timeout=CHECK_SECONDS)
+            if check.exit_code:  # the provider cannot mount it
                 try:
                     await env.sandbox.upload(await self.installation.install(), mount_point)
                 except SandboxError as error:

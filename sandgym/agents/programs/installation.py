@@ -30,7 +30,6 @@ class Installation:
     name: str
     npm: str | None = None
     requirements: Path | None = None
-    conda: tuple[str, ...] = ()
 
     @property
     def mount_point(self) -> str:
@@ -40,7 +39,7 @@ class Installation:
     @property
     def folder(self) -> Path:
         """Where the host keeps it. Other versions get other folders."""
-        pins = COMMON_PACKAGES, NODE, self.npm, self.conda, self.requirements and self.requirements.read_text()
+        pins = COMMON_PACKAGES, NODE, self.npm, self.requirements and self.requirements.read_text()
         return cache_home() / f"sandgym/programs/{self.name}-{hashlib.sha256(repr(pins).encode()).hexdigest()[:12]}"
 
     async def install(self) -> Path:
@@ -70,7 +69,7 @@ class Installation:
         if not conda:
             raise ConfigError(f"agent: {self.name} is installed with micromamba, mamba or conda, and none is on PATH")
         create = [conda, "create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
-        create += ["--prefix", str(folder), *COMMON_PACKAGES, *self.conda]
+        create += ["--prefix", str(folder), *COMMON_PACKAGES]
         if self.npm:
             npm = [f"{folder}/bin/npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--omit=optional"]
             return [[*create, NODE], [*npm, "--prefix", f"{folder}/program", self.npm]]

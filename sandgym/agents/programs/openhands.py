@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
+from sandgym.agents.gateway.codecs.base import MODEL
 from sandgym.agents.programs.base import ProgramAgent, ProgramSetup
 from sandgym.agents.programs.installation import Installation
 
@@ -35,7 +36,7 @@ class OpenHands(ProgramAgent):
     command: str = '"$SANDGYM_PROGRAM"/bin/python3 -I "$SANDGYM_HOME"/run.py "$@"'
 
     def make_variables(self, setup: ProgramSetup) -> Mapping[str, str]:
-        llm = {"model": "openai/policy", "base_url": f"{setup.url}/v1", "api_key": setup.key, "timeout": 3600}
+        llm = {"model": f"openai/{MODEL}", "base_url": f"{setup.url}/v1", "api_key": setup.key, "timeout": 3600}
         servers = {
             server.name: {"command": server.command, "args": server.args}
             if server.transport == "stdio"
