@@ -14,6 +14,7 @@ _MODULE_OF = {
     "run": "api",
     "run_async": "api",
     "train": "api",
+    "train_async": "api",
     "Draw": "envs.datasets.family",
     "family": "envs.datasets.family",
     "Env": "envs.env",
@@ -29,6 +30,8 @@ _MODULE_OF = {
     "RunError": "errors",
     "SandboxError": "errors",
     "SandgymError": "errors",
+    "StopTraining": "errors",
+    "TrainingRun": "loops.training.user_callbacks",
     "Chat": "policy.chat",
     "Capabilities": "providers.base",
     "Stream": "providers.base",
@@ -42,7 +45,14 @@ _MODULE_OF = {
     "Episode": "records",
     "Message": "records",
     "Turn": "records",
+    "Group": "records",
     "RunFolder": "runs.folder",
+    "Algorithm": "trainer.algorithms.base",
+    "LossInputs": "trainer.algorithms.base",
+    "LossOutputs": "trainer.algorithms.base",
+    "TokenData": "trainer.algorithms.base",
+    "TrainingSequence": "trainer.algorithms.base",
+    "GRPO": "trainer.algorithms.grpo",
 }
 
 __all__ = sorted(_MODULE_OF)
@@ -55,6 +65,7 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from sandgym.api import run as run
     from sandgym.api import run_async as run_async
     from sandgym.api import train as train
+    from sandgym.api import train_async as train_async
     from sandgym.envs.datasets.family import Draw as Draw
     from sandgym.envs.datasets.family import family as family
     from sandgym.envs.env import Env as Env
@@ -70,6 +81,8 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from sandgym.errors import RunError as RunError
     from sandgym.errors import SandboxError as SandboxError
     from sandgym.errors import SandgymError as SandgymError
+    from sandgym.errors import StopTraining as StopTraining
+    from sandgym.loops.training.user_callbacks import TrainingRun as TrainingRun
     from sandgym.policy.chat import Chat as Chat
     from sandgym.providers.base import Capabilities as Capabilities
     from sandgym.providers.base import Provider as Provider
@@ -81,9 +94,16 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from sandgym.providers.quota import Quota as Quota
     from sandgym.providers.shell.supervised import supervised as supervised
     from sandgym.records import Episode as Episode
+    from sandgym.records import Group as Group
     from sandgym.records import Message as Message
     from sandgym.records import Turn as Turn
     from sandgym.runs.folder import RunFolder as RunFolder
+    from sandgym.trainer.algorithms.base import Algorithm as Algorithm
+    from sandgym.trainer.algorithms.base import LossInputs as LossInputs
+    from sandgym.trainer.algorithms.base import LossOutputs as LossOutputs
+    from sandgym.trainer.algorithms.base import TokenData as TokenData
+    from sandgym.trainer.algorithms.base import TrainingSequence as TrainingSequence
+    from sandgym.trainer.algorithms.grpo import GRPO as GRPO
 
 
 # Importing Gymnasium here would slow every command, and `gymnasium.make` does not import a package twice.

@@ -15,9 +15,11 @@ from sandgym.integrations.verl.launch import train_on_verl
 from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config, ConfigSource, load_config
 from sandgym.loops.evaluate import run_tasks
+from sandgym.loops.progress import ProgressPrinter, is_interactive
 from sandgym.loops.trackers import add_trackers
 from sandgym.loops.training.setup import train_embedded
 from sandgym.loops.verl_config import VerlTrainer
+from sandgym.plugins import loading_files_once
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
@@ -51,13 +53,16 @@ async def run_async(
     out: str | Path | None = None,
     resume: bool = False,
     quota: Quota | None = None,
+    progress: bool | None = None,
     **settings: Any,
 ) -> list[Episode]:
     """Roll out `tasks`, and return the episodes in order. `settings` are config keys, which override `config`."""
     overrides = {"tasks": tasks, **settings} if tasks else settings
     episodes: list[Episode] = []
     folder = Path(out) if out else None
-    await run_tasks(load_config(config, overrides), folder, Callback(), episodes.append, quota, resume=resume)
+    callback = _choose_display(progress)
+    with loading_files_once():
+        await run_tasks(load_config(config, overrides), folder, callback, episodes.append, quota, resume=resume)
 
     def draw_and_member(episode: Episode) -> tuple[int, int]:
         return episode.draw, int(episode.id.removeprefix(f"{episode.group}-"))
@@ -72,10 +77,30 @@ def run(
     out: str | Path | None = None,
     resume: bool = False,
     quota: Quota | None = None,
+    progress: bool | None = None,
     **settings: Any,
 ) -> list[Episode]:
     """Roll out `tasks`, as `run_async` does, from code that is not async."""
-    return _run_blocking(run_async(tasks, config=config, out=out, resume=resume, quota=quota, **settings))
+    return _run_blocking(
+        run_async(tasks, config=config, out=out, resume=resume, quota=quota, progress=progress, **settings)
+    )
+
+
+async def train_async(
+    config: ConfigSource = None,
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    quota: Quota | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> RunFolder:
+    """Train by `config`, which is a YAML file, a preset's name or a mapping. `settings` override its keys."""
+    folder = Path(out) if out else None
+    with loading_files_once():
+        return await train_policy(
+            load_config(config, settings), folder, _choose_display(progress), quota, resume=resume
+        )
 
 
 def train(
@@ -84,11 +109,11 @@ def train(
     out: str | Path | None = None,
     resume: bool = False,
     quota: Quota | None = None,
+    progress: bool | None = None,
     **settings: Any,
 ) -> RunFolder:
-    """Train by `config`, which is a YAML file, a preset's name or a mapping. `settings` override its keys."""
-    folder = Path(out) if out else None
-    return _run_blocking(train_policy(load_config(config, settings), folder, Callback(), quota, resume=resume))
+    """Train, as `train_async` does, from code that is not async."""
+    return _run_blocking(train_async(config, out=out, resume=resume, quota=quota, progress=progress, **settings))
 
 
 async def train_policy(
@@ -100,15 +125,19 @@ async def train_policy(
     resume: bool = False,
     dry_run: bool = False,
 ) -> RunFolder:
-    """Train on the trainer that `config` names."""
+    """Train on the trainer that `config` names. `dry_run` is for verl, whose command is then only reported."""
     with add_trackers(config, callback) as callbacks:
         if isinstance(config.trainer, VerlTrainer):
             if quota:
                 raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
             return await train_on_verl(config, config.trainer, out, callbacks, resume=resume, dry_run=dry_run)
-        if dry_run:
-            raise ConfigError("--dry-run prints verl's command, so it needs trainer=verl")
         return await train_embedded(config, out, callbacks, quota, resume=resume)
+
+
+def _choose_display(progress: bool | None) -> Callback:
+    """Show progress if it is asked for, or by default in a notebook and at a terminal."""
+    is_shown = is_interactive() if progress is None else progress
+    return ProgressPrinter() if is_shown else Callback()
 
 
 def _run_blocking(work: Coroutine[Any, Any, T]) -> T:

@@ -20,6 +20,10 @@ class EpisodeAborted(RunError):
     """An episode has no reward. Raise it in a grader, reward function, tool or agent to abort that episode only."""
 
 
+class StopTraining(Exception):
+    """Raise it in a callback to end a training run cleanly, with a final checkpoint."""
+
+
 class ProviderError(SandgymError):
     """The provider lost a sandbox or could not make one. The episode aborts."""
 

@@ -1,17 +1,67 @@
-"""Finding providers, agents and families by name: built in, through an entry point, or as `module:attr`."""
+"""Finding plug-ins: by a built-in name, through an entry point, as `module:attr`, or given as Python objects."""
 
 import inspect
 import os
 import pkgutil
+import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from importlib.metadata import entry_points
-from typing import Any
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import (
+    ConfigDict,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 
 from sandgym.errors import ConfigError
 from sandgym.utils.settings import Settings, describe_validation_error
+
+GIVEN_IN_PYTHON = "<python>"  # the module, in a stored config, of an object that cannot be imported
+
+_earlier_modules = ContextVar[frozenset[str] | None]("earlier_modules", default=None)
+
+
+class _ObjectName(str):
+    """The name that a config has for a Python object, and that object."""
+
+    target: Any
+
+
+def _is_object(value: Any) -> bool:
+    """Return whether a setting is a function, a class or an agent, and not plain data."""
+    return callable(value) or hasattr(value, "run")
+
+
+def _name_object(target: Any) -> _ObjectName:
+    """Name an object as `module:attr` if another process can import it so."""
+    module = getattr(target, "__module__", None) or "__main__"
+    attribute = getattr(target, "__name__", None) or getattr(getattr(target, "func", None), "__name__", None)
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), attribute or "", None) is target
+    name = _ObjectName(f"{module if is_importable else GIVEN_IN_PYTHON}:{attribute or type(target).__name__}")
+    name.target = target
+    return name
+
+
+def _accept_object(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, _ObjectName):
+        return value
+    return _name_object(value) if _is_object(value) else validate(value)
+
+
+PluginName = Annotated[str, WrapValidator(_accept_object), PlainSerializer(str, return_type=str)]
+"""A setting that names a plug-in. In Python it may be the object itself, which `load` then returns."""
 
 
 def registered(group: str) -> dict[str, str]:
@@ -21,6 +71,10 @@ def registered(group: str) -> dict[str, str]:
 
 def load(target: str) -> Any:
     """Import `module:attr`. As under `python -m`, the module may lie in the working directory."""
+    if isinstance(target, _ObjectName):
+        return target.target
+    if target.startswith(f"{GIVEN_IN_PYTHON}:"):
+        raise ConfigError(f"{target} was an object in a Python program; give it again, or name it as module:attr")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -29,16 +83,64 @@ def load(target: str) -> Any:
         raise ConfigError(f"cannot load '{target}': {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def loading_files_once() -> Iterator[None]:
+    """In the block, `run_file` and `load` share a file's module. Across blocks, `run_file` sees edits to it."""
+    token = _earlier_modules.set(frozenset(sys.modules))
+    try:
+        yield
+    finally:
+        _earlier_modules.reset(token)
+
+
+def run_file(path: Path) -> Mapping[str, Any]:
+    """Run a Python file, and return what it defines."""
+    name = path.stem
+    earlier = _earlier_modules.get()
+    is_shared = earlier is not None and name not in earlier and name.isidentifier()
+    spec = find_spec(name) if is_shared else None
+    if not (spec and spec.has_location and spec.origin and path.samefile(spec.origin)):
+        return runpy.run_path(str(path))
+    if name not in sys.modules:
+        sys.modules[name] = module = module_from_spec(spec)
+        try:  # not by an import, whose cached bytecode would be a copy of the tasks' answers that nothing hides
+            exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return vars(sys.modules[name])
+
+
+def bind_options(choice: "Choice") -> Callable[..., Any]:
+    """Load something to call. A class is built once with the options, and a function gets them with each call."""
+    target = load(choice.name)
+    function = partial(target, **choice.model_extra or {})
+    return function() if inspect.isclass(target) else function
+
+
+def _name_objects(options: Any) -> Any:
+    """Copy a plug-in's options as plain data, with a name in place of each object."""
+    if isinstance(options, Mapping):
+        return {key: _name_objects(value) for key, value in options.items()}
+    if isinstance(options, list | tuple):
+        return [_name_objects(item) for item in options]
+    return str(_name_object(options)) if _is_object(options) else options
+
+
 class Choice(Settings):
     """A plug-in's name and its options: `agent: bash`, or `agent: {name: bash, system: ...}`."""
 
     model_config = ConfigDict(extra="allow")
-    name: str
+    name: PluginName
 
     @model_validator(mode="before")
     @classmethod
     def _accept_bare_name(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
+        return {"name": data} if isinstance(data, str) or _is_object(data) else data
+
+    @model_serializer(mode="wrap")
+    def _name_objects_in_options(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return serialize(self.model_copy(update=_name_objects(self.model_extra or {})))
 
     def build(self, key: str, built_in: Mapping[str, str], **offered: Any) -> Any:
         """Call what the name stands for with the options. `key` is the config key that holds this choice.
@@ -47,6 +149,10 @@ class Choice(Settings):
         """
         factory = load(self._find_target(key, built_in))
         options = self.model_extra or {}
+        if hasattr(factory, "run") and not inspect.isclass(factory):  # an agent that is already built
+            if options:
+                raise ConfigError(f"{key}: '{self.name}' is built already, so it takes no options")
+            return factory
         try:
             if isinstance(factory, type) and issubclass(factory, Settings):
                 return factory.model_validate(options)

@@ -67,6 +67,8 @@ class Segment:
     messages: tuple[Message, ...] = ()  # what it stands for, unless it is a reply of plain text
     tools: tuple[ToolSpec, ...] = ()  # where a conversation begins
     usage: Usage | None = None  # for a reply from an endpoint, which has no ids
+    cut: bool = False  # whether a token budget ended the reply
+    teacher_logprobs: tuple[float, ...] = ()  # in distillation, once the episode has been recorded
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,7 @@ class Row:
     logprobs: tuple[float, ...]
     versions: tuple[int, ...]
     replies: tuple[int, ...] = ()  # the segment that each of those tokens is in
+    teacher_logprobs: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +98,13 @@ class Trajectory:
         return sum(part.usage.completion_tokens if part.usage else len(part.logprobs or ()) for part in self.segments)
 
     @property
+    def replies(self) -> list[int]:
+        """The indices of the segments that are replies, in the order that they were sampled."""
+        return [index for index, segment in enumerate(self.segments) if segment.logprobs is not None]
+
+    @property
     def reply_count(self) -> int:
-        return sum(segment.logprobs is not None for segment in self.segments)
+        return len(self.replies)
 
     @property
     def conversation_count(self) -> int:
@@ -117,6 +125,7 @@ class Trajectory:
             logprobs: list[float] = []
             versions: list[int] = []
             replies: list[int] = []
+            teacher_logprobs: list[float] = []
             for index in self._path(leaf):
                 segment = self.segments[index]
                 if segment.logprobs and index not in trained:
@@ -125,9 +134,11 @@ class Trajectory:
                     logprobs += segment.logprobs
                     versions += segment.versions or ()
                     replies += [index] * len(segment.ids)
+                    teacher_logprobs += segment.teacher_logprobs
                 ids += segment.ids
             if positions:
-                rows.append(Row(tuple(ids), tuple(positions), tuple(logprobs), tuple(versions), tuple(replies)))
+                sampled = tuple(positions), tuple(logprobs), tuple(versions), tuple(replies), tuple(teacher_logprobs)
+                rows.append(Row(tuple(ids), *sampled))
         return rows
 
     def messages(self, segment: int) -> list[Message]:
@@ -178,7 +189,11 @@ class Episode:
     task_reward: float | None = None
     """The grader's own reward. Unset, as in records from before there were reward functions, it is `reward`."""
     step_rewards: tuple[float, ...] = ()
+    step_starts: tuple[int, ...] = ()
+    """In a multi-step task: for each step that the agent played, the index of its first segment."""
     attempt_rewards: tuple[float, ...] = ()
+    turn_rewards: tuple[float, ...] = ()
+    """If reward functions scored single turns: each turn's weighted scores, which are part of `reward`."""
     named_rewards: dict[str, float] = field(default_factory=dict)
     """The grader's named numbers, and each reward function's scores before their weights."""
     reward_reasons: dict[str, str] = field(default_factory=dict)
@@ -220,7 +235,7 @@ class Episode:
     def transcript(self) -> list[Message]:
         """Each instruction, reply and observation, in order. Without a model, the agent's commands are its replies."""
         segments = self.trajectory.segments
-        replies = [index for index, segment in enumerate(segments) if segment.logprobs is not None]
+        replies = self.trajectory.replies
         messages = [Message("user", instruction) for instruction in self.instructions[:1]]
         position = (0, 0)
         for turn in self.turns:
@@ -237,7 +252,12 @@ class Episode:
 
     def as_aborted(self, reason: str) -> "Episode":
         """Copy it as an episode that aborted for `reason`, and so has no reward of any kind."""
-        no_rewards: dict[str, Any] = {"step_rewards": (), "attempt_rewards": (), "named_rewards": {}}
+        no_rewards: dict[str, Any] = {
+            "step_rewards": (),
+            "attempt_rewards": (),
+            "turn_rewards": (),
+            "named_rewards": {},
+        }
         return replace(self, outcome="aborted", reason=reason, reward=None, reward_reasons={}, **no_rewards)
 
     @property

@@ -33,7 +33,7 @@ learner: {lr: 1e-5}
 
 On the command line, a key in a section is dotted: `sandgym train mine.yaml learner.lr=2e-5`.
 """
-SAME_KEYS_AS_ANOTHER = {"coplayers.engine"}
+SAME_KEYS_AS_ANOTHER = {"coplayers.engine", "teacher.engine"}
 
 
 def read_field_docs(section: type[Settings]) -> dict[str, str]:

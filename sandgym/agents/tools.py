@@ -69,6 +69,11 @@ class ToolsAgent:
         if not capabilities.streams:
             raise ConfigError("its MCP servers need the capability streams, which the provider lacks")
 
+    def replies_for(self, commands: Sequence[str]) -> list[Message]:
+        """Return the replies with which a model would run `commands` and submit."""
+        calls = [ToolCall("shell", json.dumps({"command": command}, ensure_ascii=False)) for command in commands]
+        return [Message("assistant", "", (call,)) for call in (*calls, ToolCall("submit", "{}"))]
+
     async def run(self, env: Env, chat: Chat) -> None:
         """Run the model's tool calls until its submission is accepted or it runs out of turns."""
         conversation = Conversation(env, chat, self.make_opening(env), drop_old_output=self.drop_old_output)

@@ -12,17 +12,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
 from sandgym.loops.callbacks import Callback
+from sandgym.loops.progress import format_elapsed, format_step
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, episode_to_json
-
-# The metrics in each training step's progress line.
-STEP_FORMATS = {
-    "reward_mean": "reward {:.2f}",
-    "grad_norm": "gradient {:5.2f}",
-    "value_loss": "value loss {:.3f}",
-    "logprob_gap": "log-prob gap {:.0e}",
-    "eval_success": "eval success {:.0%}",
-}
 
 
 class Display(Callback):
@@ -100,7 +92,7 @@ class Display(Callback):
         if self._json_metrics:
             print(json.dumps(metrics), file=self._stdout, flush=True)
         if self._show_steps:
-            self._notes.print(f"{self.format_elapsed():>6}  {_format_step(metrics)}")
+            self._notes.print(f"{self.format_elapsed():>6}  {format_step(metrics)}")
 
     def print_result(self, text: str) -> None:
         """Print a line of the command's output on stdout."""
@@ -125,20 +117,4 @@ class Display(Callback):
 
     def format_elapsed(self) -> str:
         """Return the time since the run started, as M:SS."""
-        minutes, seconds = divmod(round(time.monotonic() - self._start), 60)
-        return f"{minutes}:{seconds:02}"
-
-
-def _format_step(metrics: Mapping[str, Any]) -> str:
-    parts = [template.format(metrics[key]) for key, template in STEP_FORMATS.items() if key in metrics]
-    if "task_reward_mean" in metrics and metrics["task_reward_mean"] != metrics["reward_mean"]:
-        parts.insert(1, f"task reward {metrics['task_reward_mean']:.2f}")
-    if metrics.get("tampering_rate"):
-        parts.append(f"tampering {metrics['tampering_rate']:.0%}")
-    if metrics.get("broke_grading"):
-        parts.append(f"{metrics['broke_grading']} broke the grading")
-    if metrics.get("staleness_max"):
-        parts.append(f"staleness {metrics['staleness_max']}")
-    if metrics.get("aborted"):
-        parts.append(f"{metrics['aborted']} aborted")
-    return f"step {metrics['step']:>3}  {'  '.join(parts)}"
+        return format_elapsed(self._start)

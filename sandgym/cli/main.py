@@ -14,6 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 from sandgym.cli.doctor import doctor
 from sandgym.cli.export import export
 from sandgym.cli.images import images
+from sandgym.cli.merge import merge
 from sandgym.cli.run import run
 from sandgym.cli.sweep import sweep
 from sandgym.cli.tasks import tasks
@@ -22,6 +23,7 @@ from sandgym.cli.trace import trace
 from sandgym.cli.train import train
 from sandgym.cli.view import view
 from sandgym.errors import ConfigError, SandgymError
+from sandgym.plugins import loading_files_once
 from sandgym.utils.redaction import redact
 
 app = App(
@@ -31,7 +33,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, view, trace, export, tasks, images, sweep, doctor):
+for command in (run, train, view, trace, export, merge, tasks, images, sweep, doctor):
     app.command(command)
 
 
@@ -68,7 +70,8 @@ def run_command(argv: Sequence[str]) -> int:
     """Parse and run a command line, print any expected error, and return the exit status."""
     try:
         command, arguments, _ = app.parse_args(argv, exit_on_error=False, print_error=False)
-        return command(*arguments.args, **arguments.kwargs) or 0  # --help and --version return None
+        with loading_files_once():
+            return command(*arguments.args, **arguments.kwargs) or 0  # --help and --version return None
     except (CycloptsError, SandgymError) as error:
         _print_to_stderr(f"error: {error}")
         return 2 if isinstance(error, CycloptsError | ConfigError) else 1

@@ -58,15 +58,19 @@ def _describe_rewards(stats: EpisodeStats) -> Iterator[str]:
         yield f"In {stats.tampered} of {stats.graded} graded episodes the guard undid or caught tampering"
 
 
-def build_training_table(folder: RunFolder, sft_steps: int) -> Table:
+def build_training_table(folder: RunFolder, sft_steps: int) -> Table | None:
     """Tabulate evaluation success by kind of task: before training, after any SFT warm start, and at the end."""
-    kinds_by_step = {line["step"]: line["eval_kinds"] for line in folder.metrics() if "eval_kinds" in line}
+    lines = folder.metrics()
+    kinds_by_step = {line["step"]: line["eval_kinds"] for line in lines if "eval_kinds" in line}
+    if not kinds_by_step:
+        return None
     first_step = min(kinds_by_step)
     last_step = max(kinds_by_step)
     columns = {"before": kinds_by_step[first_step]}
-    if first_step < sft_steps < last_step:
+    if first_step < sft_steps < last_step and sft_steps in kinds_by_step:
         columns["after SFT"] = kinds_by_step[sft_steps]
-    columns["after"] = kinds_by_step[last_step]
+    is_current = last_step == lines[-1]["step"]  # a callback may stop a run between evaluations
+    columns["after" if is_current else f"at step {last_step}"] = kinds_by_step[last_step]
 
     table = _make_table("eval success (95% interval)", *columns)
     if len(columns["before"]) <= MAX_KINDS_SHOWN:

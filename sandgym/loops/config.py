@@ -7,86 +7,40 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from sandgym.agents import MIX
 from sandgym.envs.datasets.sources import Sources, load_task_set
 from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.envs.grading.graders import GradingConfig
 from sandgym.envs.limits import Limits
 from sandgym.envs.task import Split
-from sandgym.errors import ConfigError
+from sandgym.loops.config_files import read_with_bases
+from sandgym.loops.config_sections import (
+    DEFAULT_RUN_COUNT,
+    AgentChoice,
+    CoPlayers,
+    CurriculumConfig,
+    EvalConfig,
+    Restore,
+    TeacherConfig,
+)
 from sandgym.loops.verl_config import EmbeddedTrainer, TrainerChoice
 from sandgym.plugins import Choice
 from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig, find_installed_vllm
 from sandgym.providers.images.config import ImageConfig
 from sandgym.rewards.config import RewardConfig
-from sandgym.runs.checkpoints import CheckpointPart
 from sandgym.runs.folder import PLUGIN_KEYS
 from sandgym.trainer.config import TrainConfig
 from sandgym.utils.redaction import strip_secrets
-from sandgym.utils.settings import Settings, merge_settings, one_or_more, with_overrides
-from sandgym.utils.yaml import read_yaml
-
-PRESETS = Path(__file__).parents[1] / "presets"
+from sandgym.utils.settings import one_or_more, with_overrides
 
 UNLIMITED_ABORTS = 2**62  # for `max_aborts`, where an abort is a result like any other
 
+SFT_KEY_USES = {
+    "demonstrations": "they are for algorithm=sft or dpo, or for sft_steps",
+    "sft_batch": "it is for SFT on the oracle or on a run's episodes",
+    "sft_lr": "it is for a warm start by sft_steps, before another algorithm",
+}
+
 ConfigSource = str | Path | Mapping[str, Any] | None
-
-
-class AgentChoice(Choice):
-    """An agent's name and its options."""
-
-    name: str = "bash"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_list(cls, data: Any) -> Any:
-        return {"name": MIX, "agents": list(data)} if isinstance(data, list | tuple) else data
-
-
-class EvalConfig(Settings):
-    """Evaluation during training."""
-
-    tasks: Sources = ()
-    """The sources to evaluate on. Unset, the held-out split of `tasks`."""
-    count: PositiveInt = 64
-    """Tasks taken from each family. If you set it and there is no family, it caps the fixed tasks."""
-    temperature: float | None = Field(default=None, ge=0)
-    """The sampling temperature of evaluations. Unset, that of training."""
-
-
-class CoPlayers(Settings):
-    """A task's simulated user and reviewer."""
-
-    enabled: bool = True
-    """Whether tasks keep their [co-players](agents.md#co-players)."""
-    model: str | None = None
-    """The model that speaks for them, which is never trained. Unset, each follows its script."""
-    engine: EngineConfig = EmbeddedConfig()
-    """That model's engine, with the same keys as `engine`."""
-    temperature: float = Field(default=0.7, ge=0)
-    """That model's sampling temperature."""
-    tokens_per_turn: PositiveInt = 256
-    """The longest reply of a co-player."""
-
-
-class Restore(Settings):
-    """Parts of another run's checkpoint to start from."""
-
-    path: str
-    """A checkpoint's folder, also under `s3://` or `gs://`."""
-    parts: Annotated[tuple[CheckpointPart, ...], BeforeValidator(one_or_more)] = ()
-    """The parts to load. Unset, all that it has."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_bare_path(cls, data: Any) -> Any:
-        section = dict(data) if isinstance(data, Mapping) else {"path": data}
-        if "name" in section:  # an override takes a section that is a string for its `name`
-            section["path"] = section.pop("name")
-        if isinstance(section.get("path"), Path):
-            section["path"] = str(section["path"])
-        return section
 
 
 class Config(TrainConfig):
@@ -151,7 +105,7 @@ class Config(TrainConfig):
     """For `run`: episodes on each task."""
     split: Split = "eval"
     """For `run`: the split to take tasks from."""
-    count: PositiveInt = 16
+    count: PositiveInt = DEFAULT_RUN_COUNT
     """For `run`: tasks taken from each family. If you set it and there is no family, it caps the fixed tasks."""
 
     trainer: TrainerChoice = EmbeddedTrainer()
@@ -170,6 +124,8 @@ class Config(TrainConfig):
     """Further draws in a step, to replace groups with zero advantage (dynamic sampling)."""
     draw_by_pass_rate: bool = False
     """Draw [more often](training.md#batches) the tasks that are solved about half the time."""
+    curriculum: CurriculumConfig | None = None
+    """Set any of its keys, or `{}`, to [retire](training.md#curriculum) the tasks that are always or never solved."""
     max_staleness: NonNegativeInt = 0
     """How many policy versions behind the learner a trained token may be. 0 is synchronous training."""
     max_logprob_gap: PositiveFloat | None = None
@@ -181,8 +137,8 @@ class Config(TrainConfig):
     """The warm start's constant learning rate. Unset, `learner.lr`."""
     sft_batch: PositiveInt | None = None
     """Demonstrations in an SFT step. Unset, `groups_per_step` times `group_size`."""
-    demonstrations: str = "oracle"
-    """What [SFT](training.md#sft) trains on: `oracle`, `policy`, or a run's folder."""
+    teacher: TeacherConfig | None = None
+    """For [distillation](imitation.md#on-policy-distillation): a model's name, or a table of the keys below."""
     restore: Restore | None = None
     """A [checkpoint](training.md#checkpoints) to start from: its path, or a table of the keys below."""
     eval: EvalConfig = EvalConfig()
@@ -193,6 +149,11 @@ class Config(TrainConfig):
     """Steps between checkpoints. One is also saved when the run ends, for whatever reason. With 0, only then."""
     keep_checkpoints: PositiveInt | None = 2
     """How many of the newest checkpoints are kept. With null, all."""
+    keep_best: str | None = Field(default=None, min_length=1)
+    """A metric, such as `eval_success`, at whose [best](training.md#the-best-checkpoint) `checkpoints/best` is kept."""
+    callbacks: Annotated[tuple[Choice, ...], BeforeValidator(one_or_more)] = ()
+    """[Functions](customizing.md#callbacks) that get each line of a training run's metrics. Each is `module:attr`, or a
+    table of that `name` and its options."""
     shuffle_rewards: bool = False
     """A control experiment: shuffle each step's rewards among its episodes."""
 
@@ -210,13 +171,28 @@ class Config(TrainConfig):
                 f"group_size: {self.algorithm} compares a group's episodes, "
                 f"so it needs {algorithm.min_group_size} or more"
             )
-        has_supervised_phase = algorithm.is_supervised or self.sft_steps > 0
-        if self.changed("demonstrations") and not has_supervised_phase:
-            raise ValueError("demonstrations: they are for algorithm=sft, or for sft_steps")
-        if self.sft_batch and not self.phases[0].uses_demonstrations:
-            raise ValueError("sft_batch: it is for SFT on the oracle or on a run's episodes")
-        if (self.sft_steps and algorithm.is_supervised) or (self.sft_lr and not self.sft_steps):
-            raise ValueError("sft_steps and sft_lr are for a warm start before another algorithm")
+        if bool(self.teacher) != ("teacher_logprobs" in algorithm.required_scores):
+            problem = "has no use for it; set algorithm=distill" if self.teacher else "needs one; give a model's name"
+            raise ValueError(f"teacher: algorithm={self.algorithm} {problem}")
+        if self.loss.credit == "step" and self.attempts > 1:
+            raise ValueError("loss.credit: earlier attempts are credited with the rewards of later ones; leave it out")
+        if self.keep_best and self.keep_best.lstrip("-").startswith("eval_") and not self.eval.enabled:
+            raise ValueError(f"keep_best: with eval.enabled false, there is no {self.keep_best}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_demonstration_keys(self) -> Self:
+        algorithm = self.make_algorithm()
+        if algorithm.is_supervised and self.sft_steps:
+            raise ValueError(f"sft_steps: a warm start cannot come before {self.algorithm}; give it a run of its own")
+        if self.uses_demonstrations and algorithm.min_group_size > 1 and not self.demonstrations.is_stored_run:
+            raise ValueError(f"demonstrations: {self.algorithm} compares episodes; give a run's folder, or policy")
+        if self.uses_demonstrations and self.curriculum:
+            raise ValueError("curriculum: it goes by the policy's pass rates, and this run trains on demonstrations")
+        # With `sft_steps=0` over a config that has a warm start, its other keys are only warned of.
+        if self.unused_sft_keys and (self.sft_steps or "sft_steps" not in self.model_fields_set):
+            key = self.unused_sft_keys[0]
+            raise ValueError(f"{key}: {SFT_KEY_USES[key]}")
         return self
 
     @model_validator(mode="after")
@@ -258,6 +234,7 @@ class Config(TrainConfig):
             f"algorithm={self.algorithm}": not self.make_algorithm().supports_branching,
             "loss.policy=gspo": self.loss.policy == "gspo",
             f"attempts={self.attempts}": self.attempts > 1,
+            "loss.credit=step": self.loss.credit == "step",
             "trainer=verl": self.trainer.name == "verl",
         }
         for setting, applies in conflicts.items():
@@ -296,19 +273,34 @@ class Config(TrainConfig):
     @property
     def uses_demonstrations(self) -> bool:
         """Whether this phase trains on replayed demonstrations, and not on the policy's own episodes."""
-        return self.make_algorithm().is_supervised and self.demonstrations != "policy"
+        return self.make_algorithm().is_supervised and self.demonstrations.source != "policy"
+
+    @property
+    def imitates_single_episodes(self) -> bool:
+        """Whether each draw of this phase is one demonstration. It comes out the same every time, so one is enough."""
+        return self.uses_demonstrations and self.make_algorithm().min_group_size == 1
+
+    @property
+    def unused_sft_keys(self) -> list[str]:
+        """Those of `SFT_KEY_USES` that are set, and that no phase reads."""
+        is_used = {
+            "demonstrations": self.phases[0].make_algorithm().is_supervised,
+            "sft_batch": self.phases[0].imitates_single_episodes,
+            "sft_lr": self.sft_steps > 0,
+        }
+        return [key for key in SFT_KEY_USES if self.changed(key) and not is_used[key]]
 
     @property
     def groups_per_batch(self) -> int:
         """Task draws in one of this phase's batches."""
-        if self.uses_demonstrations:
+        if self.imitates_single_episodes:
             return self.sft_batch or self.groups_per_step * self.group_size
         return self.groups_per_step
 
     @property
     def episodes_per_group(self) -> int:
-        """Episodes on each of this phase's draws. A demonstration comes out the same every time, so it needs one."""
-        return 1 if self.uses_demonstrations else self.group_size
+        """Episodes on each of this phase's draws."""
+        return 1 if self.imitates_single_episodes else self.group_size
 
     def learning_rate(self, step: int) -> float:
         """The learning rate of step `step`, counted from 1. Its schedule begins after the warm start."""
@@ -320,7 +312,8 @@ class Config(TrainConfig):
         return step == self.steps or (self.checkpoint_every > 0 and step % self.checkpoint_every == 0)
 
     def should_evaluate(self, step: int) -> bool:
-        return step in (0, self.sft_steps, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
+        is_due = step in (0, self.sft_steps, self.steps) or (self.eval_every > 0 and step % self.eval_every == 0)
+        return is_due and self.eval.enabled
 
 
 def get_fixed_task_limit(section: Config | EvalConfig) -> int | None:
@@ -331,7 +324,7 @@ def get_fixed_task_limit(section: Config | EvalConfig) -> int | None:
 def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """Build a config from a YAML file, a preset's name or a mapping, with `overrides` of dotted keys on top."""
     name = "config" if source is None or isinstance(source, Mapping) else str(source)
-    settings = with_overrides(_read_with_bases(source or {}, ()), overrides)
+    settings = with_overrides(read_with_bases(source or {}, ()), overrides)
     strip_secrets([settings.get(key) for key in PLUGIN_KEYS])  # which registers them, before any error can quote one
     config = Config.parse(settings, name)
     if "engine" not in settings and _prefers_vllm(config):
@@ -346,44 +339,3 @@ def _prefers_vllm(config: Config) -> bool:
     import torch
 
     return torch.cuda.is_available()
-
-
-def _read_with_bases(source: str | Path | Mapping[str, Any], extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
-    """Read the settings of `source` on top of those that it `extends`. `extended_by` are the files that led here."""
-    if not isinstance(source, Mapping):
-        path = _find_config_file(source, extended_by[-1].parent if extended_by else Path())
-        if path.resolve() in extended_by:
-            raise ConfigError(f"{path}: extends: it leads back to this file")
-        source = read_yaml(path)
-        extended_by = (*extended_by, path.resolve())
-    # A run folder's config also says what made it, and which counts were set.
-    settings = {key: value for key, value in source.items() if key not in ("extends", "made_by", "counts_set")}
-    if "made_by" in source:
-        settings = _unset_default_counts(settings, source.get("counts_set") or ())
-    if source.get("extends") is None:
-        return settings
-    return dict(merge_settings(_read_with_bases(str(source["extends"]), extended_by), settings))
-
-
-def _unset_default_counts(stored: dict[str, Any], counts_set: Any) -> dict[str, Any]:
-    """Remove from a stored run's config each `count` that is only its default, so that it caps no fixed tasks."""
-
-    def unset(section: Mapping[str, Any], default: int) -> dict[str, Any]:
-        return {key: value for key, value in section.items() if (key, value) != ("count", default)}
-
-    if "count" not in counts_set:
-        stored = unset(stored, Config.model_fields["count"].default)
-    if "eval.count" not in counts_set and isinstance(stored.get("eval"), Mapping):
-        stored = stored | {"eval": unset(stored["eval"], EvalConfig.model_fields["count"].default)}
-    return stored
-
-
-def _find_config_file(name: str | Path, folder: Path) -> Path:
-    """Find the file `name` in `folder`, or else the preset of that name."""
-    path = folder / Path(name).expanduser()
-    if path.exists() and not path.is_dir():
-        return path
-    presets = {preset.stem: preset for preset in PRESETS.glob("*.yaml")}
-    if str(name) not in presets:
-        raise ConfigError(f"{name}: no such file, and the presets are: {', '.join(sorted(presets))}")
-    return presets[str(name)]

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -100,11 +99,6 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
             scratch = make_scratch_dir(engine)
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             sampler_dtype = requirements.server_dtype
-            is_replaced_by_sync = requirements.sync in ("folder", "nccl")
-            if models.needs_rounding(hf_config, dtype) and not (engine.urls or is_replaced_by_sync):
-                # vLLM would round to the nearest, and so drop most of what a float32 checkpoint has learned.
-                await run_in_thread(_save_rounded_copy, name, tokenizer, dtype, scratch / "model")
-                requirements = replace(requirements, model=str(scratch / "model"))
             sampler = await stack.enter_async_context(connect(engine, requirements, template, scratch))
         else:
             assert isinstance(engine, EmbeddedConfig)
@@ -179,8 +173,3 @@ def _count_sampler_copies(config: Config, device: torch.device) -> int:
     if isinstance(config.engine, VllmConfig):
         return int(device.type == "cpu" and _shares_device(config.engine, device))
     return 1
-
-
-def _save_rounded_copy(name: str, tokenizer: Any, dtype: torch.dtype, folder: Path) -> None:
-    models.load_model(name, dtype, torch.device("cpu")).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)

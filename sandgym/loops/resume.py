@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 MUTABLE_KEYS = (
     "concurrency", "retries", "max_aborts", "provider", "images", "device", "dtype", "engine", "per_task", "split",
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
-    "prestart_sandboxes", "float32_head",
+    "prestart_sandboxes", "float32_head", "callbacks", "keep_best", "curriculum", "teacher.engine",
+    "learner.lora.merge_checkpoints", "eval.enabled",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
     "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine", "trackers",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",

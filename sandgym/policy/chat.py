@@ -155,6 +155,7 @@ class Chat:
             versions=completion.versions if completion else (),
             messages=() if is_plain_text else (reply.message,),
             usage=usage,
+            cut=reply.cut,
         )
         self._segments += [suffix_segment, reply_segment]
         self._history.add(messages, tools, reply.message, segment=suffix_index + 1, alias=verbatim)
@@ -183,7 +184,8 @@ class Policy:
 
 
 @contextmanager
-def _as_chat_template_error() -> Iterator[None]:
+def as_chat_template_error() -> Iterator[None]:
+    """Turn any failure to render messages in the block into a ChatTemplateError."""
     try:
         yield
     except ConfigError:
@@ -232,7 +234,7 @@ class _TokenChat(Chat):
         prefix, suffix = self._encode_prompt(messages, tools)
         return len(self._ids_through(prefix.segment)) + len(suffix.ids)
 
-    @_as_chat_template_error()
+    @as_chat_template_error()
     def _encode_prompt(self, messages: tuple[Message, ...], tools: Sequence[ToolSpec]) -> tuple[Prefix, "Encoded"]:
         """Split the prompt into a recorded prefix, which may be empty, and a newly encoded suffix."""
         template = self._policy.template

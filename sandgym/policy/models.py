@@ -1,6 +1,8 @@
 """Loading a Hugging Face model, and finding out what it supports."""
 
 import inspect
+import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from sandgym.policy.attention.interface import install_tree_attention
 from sandgym.policy.precision import round_stochastically, set_linear_precision
 
 DEFAULT_CONTEXT = 8192
+ADAPTER_CONFIG = "adapter_config.json"
 DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 Model = Any  # transformers' causal language models share no typed interface
@@ -44,7 +47,19 @@ def load_tokenizer(name: str) -> Any:
 
 def load_hf_config(name: str) -> Any:
     """Load a model's config, which gives its size and limits without its weights."""
-    return _from_pretrained(AutoConfig, name)
+    base = find_adapter_base(name)
+    return load_hf_config(base) if base else _from_pretrained(AutoConfig, name)
+
+
+def find_adapter_base(name: str) -> str | None:
+    """If `name` is a folder that holds a LoRA adapter and no model, return the name of the model that it adapts."""
+    folder = Path(name).expanduser()
+    if os.path.isfile(folder / "config.json") or not os.path.isfile(folder / ADAPTER_CONFIG):
+        return None
+    try:
+        return str(json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"])
+    except (LookupError, OSError, TypeError, ValueError):
+        raise ConfigError(f"model: {folder / ADAPTER_CONFIG} does not name a base model") from None
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device, *, float32_head: bool = False) -> Model:
@@ -52,7 +67,31 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, *, float32_h
 
     Weights that are stored in float32 are rounded stochastically, so that a 16-bit `dtype` keeps what they learned.
     """
+    model = _load_weights(name, dtype)
+    try:
+        model.to(device).eval()  # dropout would make the trainer's log-probs differ from the sampler's
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
+    set_linear_precision(model, float32_head)
+    install_tree_attention(model)
+    return model
+
+
+def save_copy(name: str, dtype: torch.dtype, folder: Path) -> None:
+    """Save a model and its tokenizer as `load_model` reads them: in `dtype`, and with any adapter merged in."""
+    _load_weights(name, dtype).save_pretrained(folder)
+    load_tokenizer(name).save_pretrained(folder)
+
+
+def _load_weights(name: str, dtype: torch.dtype) -> Model:
     hf_config = load_hf_config(name)
+    if base := find_adapter_base(name):
+        from sandgym.policy.adapters import merge_adapter
+
+        model = _load_weights(base, dtype)
+        merge_adapter(model, str(Path(name).expanduser()))
+        model.generation_config = load_generation_config(name, hf_config)
+        return model
     options: dict[str, Any] = {}
     if can_dequantize(hf_config):
         options["quantization_config"] = DEQUANTIZERS[read_quantization(hf_config) or ""](dequantize=True)
@@ -61,12 +100,6 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, *, float32_h
     model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options)
     if needs_rounding(hf_config, dtype):
         _copy_rounded(_from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, **options), model)
-    try:
-        model.to(device).eval()  # dropout would make the trainer's log-probs differ from the sampler's
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
-    set_linear_precision(model, float32_head)
-    install_tree_attention(model)
     return model
 
 

@@ -10,7 +10,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from sandgym import plugins
@@ -93,12 +92,8 @@ class RewardScorer:
 
 
 def _load_user_function(config: RewardConfig) -> _RewardFunction:
-    """Load `module:attr`. A class is built once with the options, and a function gets them with each call."""
     try:
-        target = plugins.load(config.name)
-        function: Callable[..., Any] = partial(target, **config.options)
-        if inspect.isclass(target):
-            function = function()
+        function = plugins.bind_options(config)
         signature = inspect.signature(function)
         takes_task = "task" in signature.parameters and "task" not in config.options
         signature.bind(None, **({"task": None} if takes_task else {}))
@@ -108,16 +103,27 @@ def _load_user_function(config: RewardConfig) -> _RewardFunction:
 
 
 def _add_result(episode: Episode, config: RewardConfig, result: Any) -> Episode:
-    """Record a function's number, dict of numbers or Score on `episode`, and add it to the reward."""
-    assert episode.reward is not None
+    """Record a function's result on `episode`, and add it to the reward.
+
+    That is a score, a dict of them, or a `Score`. A score is a number, or a list with a number for each turn.
+    """
+    reward_before = episode.reward
+    assert reward_before is not None
     label = config.score_name
     details = result if isinstance(result, Score) else Score(0)
     if isinstance(result, Score):
         result = result.value
     results = result if isinstance(result, Mapping) else {label: result}
     try:
-        scores = {str(name): require_finite(value, f"its score {name}") for name, value in results.items()}
-        reward = require_finite(episode.reward + config.weight * sum(scores.values()), "the weighted reward")
+        scores = {}
+        for name, value in results.items():
+            value = value.tolist() if hasattr(value, "tolist") else value  # a NumPy array
+            if isinstance(value, list | tuple):
+                by_turn = [require_finite(score, f"a turn's score {name}") for score in value]
+                episode = _add_turn_scores(episode, [config.weight * score for score in by_turn])
+                value = sum(by_turn)
+            scores[str(name)] = require_finite(value, f"its score {name}")
+        reward = require_finite(reward_before + config.weight * sum(scores.values()), "the weighted reward")
     except Exception as error:
         raise _failure(config, error_message(error)) from None
 
@@ -127,6 +133,13 @@ def _add_result(episode: Episode, config: RewardConfig, result: Any) -> Episode:
     named_rewards |= {f"{label}.{name}": score for name, score in details.parts.items()}
     reasons = episode.reward_reasons | {f"{label}.{name}": reason for name, reason in details.reasons.items()}
     return replace(episode, reward=reward, named_rewards=named_rewards, reward_reasons=reasons)
+
+
+def _add_turn_scores(episode: Episode, scores: list[float]) -> Episode:
+    if len(scores) != len(episode.turns):
+        raise ValueError(f"a list must have a score for each of the {len(episode.turns)} turns, and not {len(scores)}")
+    earlier = episode.turn_rewards or [0.0] * len(scores)
+    return replace(episode, turn_rewards=tuple(map(sum, zip(earlier, scores, strict=True))))
 
 
 def _failure(config: RewardConfig, problem: str) -> EpisodeAborted:

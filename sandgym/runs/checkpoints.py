@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, get_args
 
@@ -22,6 +22,14 @@ CheckpointPart = Literal["policy", "critic", "optimizer", "schedule", "random", 
 
 
 @dataclass(frozen=True)
+class CurriculumState:
+    """By task: the solved and the graded episodes since it was last judged, and why it is retired, oldest first."""
+
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    retired: dict[str, Literal["easy", "hard"]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Cursor:
     """A run's position in its stream of task draws.
 
@@ -33,6 +41,8 @@ class Cursor:
     next: int = 0
     in_flight: tuple[int, ...] = ()
     pass_rates: dict[str, float] = field(default_factory=dict)
+    curriculum: CurriculumState = field(default_factory=CurriculumState)
+    task_weights: dict[str, float] = field(default_factory=dict)  # which a callback set
 
     def has_consumed(self, draw: int) -> bool:
         """Return whether a resumed run must skip `draw`."""
@@ -59,8 +69,12 @@ class Manifest:
 
 
 def write(folder: Path, progress: Progress, fill: Callable[[Path], None]) -> None:
-    """Write a checkpoint atomically: `fill` saves its files in a hidden folder, which is then renamed to `folder`."""
+    """Write a checkpoint atomically: `fill` saves its files in a hidden folder, which is then renamed to `folder`.
+
+    A checkpoint that is there already stays whole until then, under another name for the last moment.
+    """
     partial = _partial_path(folder)
+    previous = folder.with_name(f"{folder.name}-previous")
     try:
         partial.mkdir()
         fill(partial)
@@ -71,15 +85,36 @@ def write(folder: Path, progress: Progress, fill: Callable[[Path], None]) -> Non
         sizes = {name: path.stat().st_size for name, path in files.items()}
         digests = {name: _hash_file(path) for name, path in files.items()}
         manifest = Manifest(FORMAT_VERSION, progress, sizes, digests)
-        (partial / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1) + "\n")
+        (partial / MANIFEST).write_text(_dump_manifest(manifest))
         for path in (*partial.rglob("*"), partial):
             fsync_path(path)
+        if folder.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            folder.rename(previous)
         partial.rename(folder)
         fsync_path(folder.parent)
+        shutil.rmtree(previous, ignore_errors=True)
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error.strerror or error}. Earlier checkpoints are intact") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_cursor(folder: Path, cursor: Cursor) -> None:
+    """Store another cursor in a checkpoint, atomically."""
+    manifest = read_manifest(folder)
+    new_path = folder.with_name(f".{MANIFEST}.new")
+    try:
+        new_path.write_text(_dump_manifest(replace(manifest, progress=replace(manifest.progress, cursor=cursor))))
+        fsync_path(new_path)
+        new_path.replace(folder / MANIFEST)
+    except OSError as error:
+        new_path.unlink(missing_ok=True)
+        raise RunError(f"cannot write {folder / MANIFEST}: {error.strerror or error}") from error
+
+
+def _dump_manifest(manifest: Manifest) -> str:
+    return json.dumps(asdict(manifest), indent=1) + "\n"
 
 
 def fsync_path(path: Path) -> None:
@@ -100,11 +135,16 @@ def list_checkpoints(parent: Path) -> list[Path]:
 
 def prune(parent: Path, keep: int | None) -> None:
     """Remove whatever a killed save left behind, and if `keep` is set, all but that many newest checkpoints."""
-    if keep:
-        for folder in list_checkpoints(parent)[:-keep]:
-            folder.rename(_partial_path(folder))  # first, so that a half-deleted one is never listed
     for partial in parent.glob(".*.partial"):
         shutil.rmtree(partial, ignore_errors=True)
+    if keep:
+        for folder in list_checkpoints(parent)[:-keep]:
+            remove(folder)
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint. It is hidden first, so that a half-deleted one is never listed."""
+    shutil.rmtree(folder.rename(_partial_path(folder)), ignore_errors=True)
 
 
 def _partial_path(folder: Path) -> Path:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,8 +30,9 @@ FORMAT_VERSION = 1
 LOG_FILES = "episodes.jsonl", "metrics.jsonl"
 # Matches an escaped backslash, a surrogate pair, or as group 1 a lone surrogate, which strict JSON readers refuse.
 SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
-PLUGIN_KEYS = "agent", "provider", "rewards"  # the config's keys that take any options, and so may hold secrets
-ENDPOINT_FIELDS = "extra", "usage"  # which most messages and segments lack, and are then left out
+PLUGIN_KEYS = "agent", "provider", "rewards", "callbacks"  # they take any options, and so may hold secrets
+# Most records lack these, and they are then left out.
+OPTIONAL_FIELDS = "extra", "usage", "cut", "teacher_logprobs", "step_starts", "turn_rewards"
 IDENTIFYING_FIELDS = "id", "task", "kind", "group"
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ def episode_to_json(episode: Episode) -> str:
 def _list_fields(record: Any) -> dict[str, Any]:
     """Return a record's fields, without the deep copy that `asdict` would make of every token."""
     fields = {name: getattr(record, name) for name in record.__slots__}
-    return {name: value for name, value in fields.items() if value or name not in ENDPOINT_FIELDS}
+    return {name: value for name, value in fields.items() if value or name not in OPTIONAL_FIELDS}
 
 
 def append_line(path: Path, line: str) -> None:
@@ -158,6 +160,11 @@ class RunFolder:
             return final
         return final.with_name(f"step-{step:06}")
 
+    @property
+    def best_checkpoint(self) -> Path:
+        """The folder of the model that `keep_best` keeps."""
+        return self.path / "checkpoints/best"
+
     def add_episode(self, episode: Episode) -> None:
         """Append an episode to episodes.jsonl."""
         append_line(self.path / "episodes.jsonl", episode_to_json(episode))
@@ -168,18 +175,31 @@ class RunFolder:
 
     def episodes(self) -> Iterator[Episode]:
         """Read the episodes one at a time, in the order that they were recorded."""
-        return (episode for _, episode in self._read_log("episodes.jsonl", TypeAdapter(Episode).validate_json))
+        return (episode for _, episode in self.locate_episodes())
+
+    def locate_episodes(self) -> Iterator[tuple[int, Episode]]:
+        """Read the episodes, each with the offset at which `read_episode` finds it again."""
+        return ((offset, episode) for offset, _, episode in self._read_log("episodes.jsonl", _parse_episode))
+
+    def read_episode(self, offset: int) -> Episode:
+        """Read the episode whose line begins at `offset`."""
+        try:
+            with (self.path / "episodes.jsonl").open("rb") as file:
+                file.seek(offset)
+                return _parse_episode(file.readline())
+        except (OSError, ValueError):
+            raise RunError(f"the episodes in {self.path} have changed since this run read them") from None
 
     def metrics(self) -> list[dict[str, Any]]:
         """Read every line of metrics, oldest first."""
-        return [metrics for _, metrics in self._read_log("metrics.jsonl", _parse_record)]
+        return [metrics for _, _, metrics in self._read_log("metrics.jsonl", _parse_record)]
 
     def archive_lines(self, name: str, keep: Callable[[dict[str, Any]], bool]) -> None:
         """Move the lines of the log `name` that `keep` rejects to the file of that name under undone/."""
         for _ in self._read_log(name, _parse_record):  # a damaged line must stop this before anything has moved
             pass
         with self._replace_atomically(name) as new_path, new_path.open("wb") as kept:
-            for line, record in self._read_log(name, _parse_record):
+            for _, line, record in self._read_log(name, _parse_record):
                 if keep(record):
                     kept.write(line)
                 else:
@@ -199,8 +219,8 @@ class RunFolder:
             new_path.unlink(missing_ok=True)
             raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
 
-    def _read_log(self, name: str, parse: Callable[[bytes], T]) -> Iterator[tuple[bytes, T]]:
-        """Yield each line of a log, with what `parse` makes of it."""
+    def _read_log(self, name: str, parse: Callable[[bytes], T]) -> Iterator[tuple[int, bytes, T]]:
+        """Yield the offset of each line of a log, the line, and what `parse` makes of it."""
         # A crash can come before the file is made, or cut its last line short.
         with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -210,7 +230,7 @@ class RunFolder:
                     record = parse(line)
                 except (ValueError, RecursionError):
                     raise ConfigError(describe_damaged_line(self.path / name, number)) from None
-                yield line, record
+                yield file.tell() - len(line), line, record
 
 
 def _warn_of_secrets(config: Mapping[str, Any]) -> None:
@@ -222,6 +242,15 @@ def _warn_of_secrets(config: Mapping[str, Any]) -> None:
             "give them again to repeat or resume this run",
             " and ".join(keys),
         )
+
+
+@cache
+def _make_episode_parser() -> TypeAdapter[Episode]:
+    return TypeAdapter(Episode)
+
+
+def _parse_episode(line: bytes) -> Episode:
+    return _make_episode_parser().validate_json(line)
 
 
 def _parse_record(line: bytes) -> dict[str, Any]:

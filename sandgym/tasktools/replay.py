@@ -8,7 +8,8 @@ from sandgym.agents.scripted import OracleAgent
 from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
-from sandgym.loops.config import UNLIMITED_ABORTS, AgentChoice, Config, CoPlayers
+from sandgym.loops.config import UNLIMITED_ABORTS, Config
+from sandgym.loops.config_sections import AgentChoice, CoPlayers
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.policy.chat import Chat
 from sandgym.records import Episode

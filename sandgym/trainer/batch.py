@@ -1,6 +1,7 @@
 """A step's training sequences, as rows for the model and as flat tensors for the loss."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -16,8 +17,11 @@ class Batch:
     def __init__(self, sequences: Sequence[TrainingSequence], device: torch.device) -> None:
         self._device = device
         self._samples_by_sequence: list[list[Sample]] = []
+        self._samples_by_group: defaultdict[int, list[Sample]] = defaultdict(list)
         sequence_of_token: list[int] = []
         sampler_logprobs: list[float] = []
+        teacher_logprobs: list[float] = []
+        advantages: list[float] = []
         versions: list[int] = []
         replies: list[int] = []
         for number, sequence in enumerate(sequences):
@@ -26,10 +30,13 @@ class Batch:
                 samples.append(Sample(row, offset=len(sequence_of_token)))
                 sequence_of_token += [number] * len(row.positions)
                 sampler_logprobs += row.logprobs
+                teacher_logprobs += row.teacher_logprobs
+                advantages += (sequence.reply_advantages.get(reply, sequence.advantage) for reply in row.replies)
                 versions += row.versions
                 replies += row.replies
             if samples:
                 self._samples_by_sequence.append(samples)
+                self._samples_by_group[sequence.group] += samples
 
         def column(values: Sequence[float]) -> Tensor:
             return torch.tensor(values, device=device)
@@ -37,21 +44,23 @@ class Batch:
         self.samples = [sample for samples in self._samples_by_sequence for sample in samples]
         self.tokens = TokenData(
             sequence=column(sequence_of_token),
+            group=column([sequences[number].group for number in sequence_of_token]),
             rewards=column([float(sequences[number].reward) for number in sequence_of_token]),
-            advantages=column([sequences[number].advantage for number in sequence_of_token]),
+            advantages=column(advantages).float(),
             sampler_logprobs=column(sampler_logprobs),
             versions=column(versions),
             replies=column(replies),
             old_logprobs=torch.full([len(sequence_of_token)], torch.nan, device=device),
+            teacher_logprobs=column(teacher_logprobs) if teacher_logprobs else None,
         )
 
-    def mini_batches(self, count: int, rng: random.Random) -> Iterator[list[Sample]]:
-        """Split the batch at random into up to `count` mini-batches of whole sequences."""
-        sequences = list(self._samples_by_sequence)
+    def mini_batches(self, count: int, rng: random.Random, *, whole_groups: bool) -> Iterator[list[Sample]]:
+        """Split the batch at random into up to `count` mini-batches of whole sequences, or of `whole_groups`."""
+        parts = list(self._samples_by_group.values() if whole_groups else self._samples_by_sequence)
         if count > 1:
-            rng.shuffle(sequences)
-        for start in range(min(count, len(sequences))):
-            yield [sample for samples in sequences[start::count] for sample in samples]
+            rng.shuffle(parts)
+        for start in range(min(count, len(parts))):
+            yield [sample for samples in parts[start::count] for sample in samples]
 
     def token_index(self, samples: Sequence[Sample]) -> Tensor:
         """[tokens] indices in the batch of the trained tokens of `samples`."""

@@ -26,10 +26,11 @@ class TrainState:
     optimizer: torch.optim.Optimizer
 
 
-def save_state(state: TrainState, folder: Path) -> None:
+def save_state(state: TrainState, folder: Path, *, merge_adapter: bool) -> None:
     """Write a model for `from_pretrained` at the top of `folder`, and the rest in subfolders.
 
-    At the top, vLLM would take the rest for weights.
+    At the top, vLLM would take the rest for weights. Under LoRA, that model is only the adapter, which names its base,
+    unless `merge_adapter` is set.
     """
     (folder / "state").mkdir()
     moments = {
@@ -40,7 +41,10 @@ def save_state(state: TrainState, folder: Path) -> None:
     moments |= {f"{name}/{MASTER}": value for name, value in state.model.masters.state_dict().items()}
     generators = {"torch": torch.get_rng_state(), "python": torch.tensor(random.getstate()[1])}
     try:
-        state.model.save(folder)
+        if state.model.adapters and not merge_adapter:
+            state.model.save_adapter(folder)
+        else:
+            state.model.save(folder)
         if state.model.adapters:
             state.model.save_adapter(folder / "adapter")
         if state.critic:

@@ -39,8 +39,8 @@ class Learner(Protocol):
     def reset_optimizer(self) -> None:
         """Forget the optimizer's moments."""
 
-    def save(self, folder: Path) -> None:
-        """Write the weights and the optimizer's state into the checkpoint `folder`."""
+    def save(self, folder: Path, *, merge_adapter: bool) -> None:
+        """Write the weights and the optimizer's state into `folder`. Under LoRA, the whole model is optional."""
 
     def load(self, folder: Path, parts: Collection[str]) -> None:
         """Read those of `policy`, `critic`, `optimizer` and `random` that are in `parts` from a checkpoint."""

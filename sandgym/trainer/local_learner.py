@@ -15,17 +15,18 @@ from torch import Tensor
 
 from sandgym.errors import RunError
 from sandgym.records import Group
-from sandgym.trainer import losses
-from sandgym.trainer.algorithms.base import Algorithm, LossInputs, LossOutputs, Score, TokenData
+from sandgym.trainer.algorithms.base import Algorithm, LossInputs, Score, TokenData
 from sandgym.trainer.batch import Batch
 from sandgym.trainer.checkpoint import TrainState, load_state, save_state
 from sandgym.trainer.config import TrainConfig
+from sandgym.trainer.custom_loss import check_loss_outputs
 from sandgym.trainer.learner import GapCheck
 from sandgym.trainer.logprobs import LogprobForward
 from sandgym.trainer.loss_scaling import LossScaler
 from sandgym.trainer.memory import OUT_OF_MEMORY_ADVICE, try_worst_case
 from sandgym.trainer.model import PolicyModel, ValueHead
 from sandgym.trainer.packing import Sample
+from sandgym.trainer.penalties import add_penalties
 from sandgym.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -74,13 +75,13 @@ class LocalLearner:
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
     def check_memory(self, context: int) -> None:
-        try_worst_case(self.forward, self.optimizer, self._config.learner.micro_batch_tokens, context)
+        try_worst_case(self.forward, self.optimizer, self._config, context)
 
     def reset_optimizer(self) -> None:
         self.optimizer.state.clear()
 
-    def save(self, folder: Path) -> None:
-        save_state(self._state, folder)
+    def save(self, folder: Path, *, merge_adapter: bool) -> None:
+        save_state(self._state, folder, merge_adapter=merge_adapter)
 
     def load(self, folder: Path, parts: Collection[str]) -> None:
         load_state(self._state, folder, parts)
@@ -90,7 +91,10 @@ class LocalLearner:
     ) -> dict[str, float]:
         config = self._config.learner
         sequences = [
-            sequence for group in groups for sequence in algorithm.assign_advantages(algorithm.select_episodes(group))
+            replace(sequence, group=number)
+            for number, episodes in enumerate(map(algorithm.select_episodes, groups))
+            if episodes
+            for sequence in algorithm.assign_advantages(episodes)
         ]
         batch = Batch(sequences, self.weights.module.device)
         if not batch.samples:  # Adam's momentum alone must not move the weights
@@ -98,7 +102,9 @@ class LocalLearner:
         tokens = algorithm.prepare(self._precompute_scores(batch, algorithm))
 
         rng = random.Random(derive_seed(self._config.seed, "mini-batches", version))
-        mini_batches = [part for _ in range(config.epochs) for part in batch.mini_batches(config.mini_batches, rng)]
+        mini_batches: list[list[Sample]] = []
+        for _ in range(config.epochs):
+            mini_batches += batch.mini_batches(config.mini_batches, rng, whole_groups=algorithm.keeps_groups_whole)
         results = []
         metrics: dict[str, float] = {"trained_tokens": len(tokens.sequence)}
         for number, samples in enumerate(mini_batches):
@@ -123,7 +129,7 @@ class LocalLearner:
         if self._config.loss.kl:
             scores.add("reference_logprobs")
         # With a single update, its own forward pass gives the old log-probs.
-        if self._config.learner.updates_per_step > 1 or "values" in scores:
+        if self._config.learner.updates_per_step > 1 or scores & {"values", "current_logprobs"}:
             scores.add("old_logprobs")
         return scores
 
@@ -149,26 +155,26 @@ class LocalLearner:
         scores = self._required_scores(algorithm)
         index = batch.token_index(samples)
         loss_weights = torch.zeros_like(tokens.sampler_logprobs)
-        loss_weights[index] = losses.aggregation_weights(
-            tokens.sequence[index], config.effective_aggregation, config.norm_tokens
-        ).float()
-        log_ratio = None
-        if "sequence_log_ratio" in scores:
-            log_ratio = self._sequence_log_ratio(batch, tokens, samples, algorithm)
+        loss_weights[index] = algorithm.compute_loss_weights(tokens.select(index)).float()
+        if "current_logprobs" in scores:
+            tokens = algorithm.prepare_update(tokens, self._compute_current_logprobs(batch, tokens, samples, algorithm))
 
         scale = self._scaler.pick_scale(loss_weights.max().item())
         result = _MiniBatchResult(loss_tokens=len(index))
         packed_before = self.forward.packed_tokens
-        for micro_batch in self.forward.micro_batches(samples, self._temperature(algorithm)):
+        with_entropy = config.entropy > 0 and not algorithm.is_supervised
+        for micro_batch in self.forward.micro_batches(samples, self._temperature(algorithm), with_entropy=with_entropy):
             if "old_logprobs" not in scores:
                 tokens.old_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
             inputs = LossInputs(
                 tokens=tokens.select(micro_batch.index),
                 logprobs=micro_batch.logprobs,
                 values=self._critic(micro_batch.hidden_states) if self._critic and "values" in scores else None,
-                sequence_log_ratio=None if log_ratio is None else log_ratio[micro_batch.index],
+                entropy=micro_batch.entropy,
             )
-            outputs = self._add_kl_penalty(algorithm.loss(inputs), inputs)
+            outputs = algorithm.loss(inputs)
+            check_loss_outputs(f"algorithm: {type(algorithm).__name__}.loss", outputs, inputs)
+            outputs = add_penalties(outputs, inputs, config)
             loss = (outputs.loss * loss_weights[micro_batch.index]).sum()
             (loss * scale).backward()
             result.loss += loss.item()
@@ -187,23 +193,15 @@ class LocalLearner:
             torch._foreach_mul_(gradients, factor)
         return norm
 
-    def _add_kl_penalty(self, outputs: LossOutputs, inputs: LossInputs) -> LossOutputs:
-        config = self._config.loss
-        if not config.kl:
-            return outputs
-        assert inputs.tokens.reference_logprobs is not None
-        kl = losses.kl_estimate(inputs.logprobs, inputs.tokens.reference_logprobs, config.kl_estimator)
-        penalty = config.kl * outputs.importance_weights * kl
-        return replace(outputs, loss=outputs.loss + penalty, metrics=outputs.metrics | {"kl": kl})
-
-    def _sequence_log_ratio(
+    def _compute_current_logprobs(
         self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm
     ) -> Tensor:
-        """[tokens] mean log-ratios by sequence. A sequence can span micro-batches, so this is a pass of its own."""
+        """Compute [tokens] log-probs under the weights as they are now. Outside `samples`, they are the old ones."""
         if not self.partially_updated:  # the policy is still the old one
-            return torch.zeros_like(tokens.sampler_logprobs)
+            return tokens.old_logprobs
         logprobs, _ = self._score(self.forward, batch, samples, algorithm)
-        return losses.sequence_mean(logprobs - tokens.old_logprobs, tokens.sequence)
+        index = batch.token_index(samples)
+        return tokens.old_logprobs.index_copy(0, index, logprobs[index])
 
     @torch.no_grad()
     def _score(

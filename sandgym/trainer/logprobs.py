@@ -31,6 +31,8 @@ class MicroBatch:
     """[tokens]"""
     hidden_states: Tensor
     """[tokens, hidden], for a critic."""
+    entropy: Tensor | None
+    """[tokens], if it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class LogprobForward:
         self.shares_prefixes = supports_tree_attention(model)
         self.packed_tokens = 0
 
-    def micro_batches(self, samples: Sequence[Sample], temperature: float) -> Iterator[MicroBatch]:
+    def micro_batches(
+        self, samples: Sequence[Sample], temperature: float, *, with_entropy: bool = False
+    ) -> Iterator[MicroBatch]:
         """Yield the trained tokens of `samples`, a chunk at a time.
 
         Call `backward` on each one's loss before asking for the next. The gradient is whole once the iterator ends.
@@ -74,7 +78,7 @@ class LogprobForward:
             while unfinished and unfinished[-1].pack.start >= packed.start:  # it is no prefix of this pack
                 unfinished.pop().backward()
             unfinished.append(self._run_model(packed, [prefix.attention for prefix in unfinished]))
-            yield from self._run_output_layer(packed, unfinished[-1].detached_states, temperature)
+            yield from self._run_output_layer(packed, unfinished[-1].detached_states, temperature, with_entropy)
         while unfinished:
             unfinished.pop().backward()
 
@@ -101,7 +105,9 @@ class LogprobForward:
         allowance = self._budget - packed.start if packed.is_prefix else self._budget
         return allowance / len(packed.ids)
 
-    def _run_output_layer(self, packed: Pack, hidden_states: Tensor, temperature: float) -> Iterator[MicroBatch]:
+    def _run_output_layer(
+        self, packed: Pack, hidden_states: Tensor, temperature: float, with_entropy: bool
+    ) -> Iterator[MicroBatch]:
         if not packed.loss_tokens:
             return
         for chunk in torch.tensor(packed.loss_tokens, device=hidden_states.device).split(self._chunk_size):
@@ -110,6 +116,9 @@ class LogprobForward:
             positions, position_of_token = pack_index.unique(return_inverse=True)
             states = hidden_states[positions]
             logits = self._output_layer.compute_logits(states)  # [positions, vocab]
-            logprobs = torch.log_softmax(logits / temperature, -1)[position_of_token, token_ids]
+            all_logprobs = torch.log_softmax(logits / temperature, -1)
             del logits
-            yield MicroBatch(batch_index, logprobs, states[position_of_token])
+            logprobs = all_logprobs[position_of_token, token_ids]
+            entropy = -(all_logprobs.exp() * all_logprobs).sum(-1)[position_of_token] if with_entropy else None
+            del all_logprobs
+            yield MicroBatch(batch_index, logprobs, states[position_of_token], entropy)

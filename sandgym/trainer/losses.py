@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sandgym.trainer.config import Aggregation, KlEstimator, RhoConfig
 
 DUAL_CLIP = 3.0
+DPPO_MAX_RATIO = 20.0
 MAX_LOG_RATIO = 20
 # Rounding depends on how requests happened to be batched. Kept out of the importance weights, it lets a seed repeat.
 LOG_RHO_NOISE = 1e-3
@@ -53,7 +54,21 @@ def cispo_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low: 
     return -weights * advantages * logprobs
 
 
-TOKEN_POLICY_LOSSES = {"clip": clipped_loss, "cispo": cispo_loss}  # by `loss.policy`; gspo takes a sequence's ratio
+TOKEN_POLICY_LOSSES = {"clip": clipped_loss, "cispo": cispo_loss}  # those of `loss.policy` that bound a token's ratio
+
+
+def dppo_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """DPPO's loss, -stop_grad(min(r, 20)) A log pi, and whether each token is masked. arxiv.org/abs/2602.04879
+
+    A token is masked once its probability has risen by over `high` where A > 0, or else fallen by over `low`. A bound
+    on the ratio would hardly let a rare token move.
+    """
+    change = (logprobs.exp() - old_logprobs.exp()).detach()
+    is_masked = (change > high).where(advantages > 0, change < -low)
+    weights = _safe_exp(logprobs - old_logprobs).clamp(max=DPPO_MAX_RATIO).detach()
+    return (-weights * advantages * logprobs).masked_fill(is_masked, 0), is_masked
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -127,6 +142,17 @@ def whiten(advantages: Tensor) -> Tensor:
     """Shift and scale to a mean of 0 and a variance of 1."""
     variance = advantages.var() if len(advantages) > 1 else 0
     return (advantages - advantages.mean()) / (variance + 1e-8) ** 0.5
+
+
+def divide_by_batch_std(advantages: Tensor, sequence: Tensor) -> Tensor:
+    """Divide by the batch's standard deviation, where each sequence counts once. ScaleRL: arxiv.org/abs/2510.13786"""
+    count = len(sequence.unique())
+    if count < 2:
+        return advantages
+    weights = 1 / sequence_sum(advantages.new_ones(advantages.shape), sequence)
+    mean = (weights * advantages).sum() / count
+    variance = (weights * (advantages - mean) ** 2).sum() / (count - 1)
+    return advantages / (variance.sqrt() + 1e-6)
 
 
 def sequence_sum(values: Tensor, sequence: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def estimate_memory(hf_config: Any, config: TrainConfig, dtype: torch.dtype, con
         copies = 1
     else:
         trained_parameters = parameters
-        copies = (dtype != torch.float32) + (config.loss.kl > 0)  # the one that computes, and the reference
+        copies = (dtype != torch.float32) + config.needs_reference  # the one that computes, and the reference
 
     text_config = hf_config.get_text_config()
     layers = text_config.num_hidden_layers
@@ -93,11 +93,14 @@ def check_memory(estimate: MemoryEstimate, config: TrainConfig, device: torch.de
         log.warning(message)
 
 
-def try_worst_case(forward: LogprobForward, optimizer: torch.optim.Optimizer, budget: int, context: int) -> None:
+def try_worst_case(
+    forward: LogprobForward, optimizer: torch.optim.Optimizer, config: TrainConfig, context: int
+) -> None:
     """Run the passes that take the most memory, and change nothing. Raises ConfigError if they do not fit.
 
-    They are rows of a whole `context`, with and without a long prefix in common, and full packs of `budget` tokens.
+    They are rows of a whole `context`, with and without a long prefix in common, and full packs.
     """
+    budget = config.learner.micro_batch_tokens
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     piece = min(budget, context // 2)
     batches = (
@@ -111,7 +114,7 @@ def try_worst_case(forward: LogprobForward, optimizer: torch.optim.Optimizer, bu
             parameter.new_empty(2, *parameter.shape) for parameter in parameters if parameter not in optimizer.state
         ]
         for samples in batches:
-            for micro_batch in forward.micro_batches(samples, temperature=1):
+            for micro_batch in forward.micro_batches(samples, temperature=1, with_entropy=config.loss.entropy > 0):
                 micro_batch.logprobs.mean().backward()
         del moments
     except torch.OutOfMemoryError:

@@ -84,6 +84,18 @@ def one_or_more(value: Any) -> Any:
     return [str(item) if isinstance(item, Path) else item for item in items]
 
 
+def expand_shorthand(data: Any, key: str) -> Any:
+    """Let a section be written as the value of its main `key` alone, and a path there as a Path."""
+    if isinstance(data, Settings):
+        return data
+    section = dict(data) if isinstance(data, Mapping) else {key: data}
+    if "name" in section:  # an override takes a section that is a string for its `name`
+        section[key] = section.pop("name")
+    if isinstance(section.get(key), Path):
+        section[key] = str(section[key])
+    return section
+
+
 def by_name(*sections: type[Settings]) -> BeforeValidator:
     """Validate a section as the one of `sections` that its `name` picks. The first is the default.
 

@@ -1,7 +1,8 @@
 import pytest
 
 from sandgym import ConfigError
-from sandgym.loops.config import PRESETS, load_config
+from sandgym.loops.config import load_config
+from sandgym.loops.config_files import PRESETS
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.utils.settings import parse_overrides
 

@@ -25,6 +25,7 @@ def verify_tasks(
     concurrency: int | None = None,
     keep: Path | None = None,
     keep_unverified: bool = False,
+    pass_rate: tuple[float, float] | None = None,
     config: str | None = None,
     json: bool = False,
 ) -> int:
@@ -48,6 +49,9 @@ def verify_tasks(
         Write the tasks that pass to this .yaml file, which `run` and `train` take as tasks.
     keep_unverified
         Also keep those whose only problem is that they have no solution.
+    pass_rate
+        With --model and --keep: the lowest and the highest pass rate to keep, as in 0.1 0.9.
+        By default, any but 0 and 1.
     config
         A YAML file or a preset, for its agent, limits and images. Its model is not tried.
     json
@@ -56,7 +60,7 @@ def verify_tasks(
     import asyncio
 
     from sandgym.cli.display import Display
-    from sandgym.tasktools.check.run import check_tasks, write_list
+    from sandgym.tasktools.check.run import check_tasks, select_by_pass_rate, select_by_status, write_list
 
     if keep and (keep.suffix not in (".yaml", ".yml") or keep.exists() or not keep.parent.is_dir()):
         raise ConfigError(f"--keep: {keep} must be a new .yaml file in a folder that exists")
@@ -65,6 +69,10 @@ def verify_tasks(
     model_on_command_line = model or any(argument.startswith("model=") for argument in tasks)
     if not model_on_command_line:
         settings = settings.model_copy(update={"model": None})
+    if pass_rate and not (keep and model_on_command_line and 0 <= pass_rate[0] <= pass_rate[1] <= 1):
+        raise ConfigError("--pass-rate takes two shares from 0 to 1, the lower first, and needs --model and --keep")
+    if keep and model_on_command_line and not pass_rate and settings.per_task == 1:
+        raise ConfigError("-n: with 1, each task is always or never solved, and so none is kept; or give --pass-rate")
     with Display(machine_readable=json) as display:
 
         def print_verdict(verdict: "Verdict") -> None:
@@ -75,8 +83,11 @@ def verify_tasks(
         counts = Counter(verdict.status for task_verdicts in verdicts.values() for verdict in task_verdicts)
         display.print_note(", ".join(f"{count} {status}" for status, count in counts.most_common()))
         if keep:
-            kept = write_list(keep, verdicts, ("ok", "unverified") if keep_unverified else ("ok",))
-            display.print_note(f"{keep} lists {kept}")
+            sound = select_by_status(verdicts, ("ok", "unverified") if keep_unverified else ("ok",))
+            kept = select_by_pass_rate(sound, pass_rate) if settings.model else sound
+            write_list(keep, kept)
+            left_out = f", and leaves out {len(sound) - len(kept)} for their pass rates; see --pass-rate"
+            display.print_note(f"{keep} lists {len(kept)}{left_out if len(kept) < len(sound) else ''}")
     return 0 if counts["ok"] == counts.total() else 1
 
 

@@ -13,6 +13,7 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sandgym.envs.datasets.commands import upgrade_solution
 from sandgym.envs.datasets.set_format import FORMAT_VERSION, GRADING, HEADER, TASKS, SetHeader, TaskRecord
 from sandgym.envs.datasets.stored import StoredLine, StoredTask
 from sandgym.envs.grading.answers import AnswerGrader
@@ -139,7 +140,8 @@ class _TaskMaker:
 
 
 def _make_step(record: TaskRecord, **fields: Any) -> Step:
-    return Step(instruction=record.instruction, solution=record.solution, **fields)
+    solution = record.solution and upgrade_solution(record.solution)
+    return Step(instruction=record.instruction, solution=solution, **fields)
 
 
 def _read_header(folder: Path) -> SetHeader:

@@ -1,6 +1,5 @@
 """Tasks that are written in Python: families, and lists of tasks."""
 
-import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ def load_python_file(path: Path, *, can_import_beside: bool) -> Sequence[Family 
     if can_import_beside and folder not in sys.path:
         sys.path.append(folder)
     try:
-        namespace = runpy.run_path(str(path))
+        namespace = plugins.run_file(path)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{path}: {type(error).__name__}: {error}") from error
     families = [value for value in namespace.values() if isinstance(value, Family)]

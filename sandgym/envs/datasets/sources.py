@@ -23,7 +23,7 @@ from sandgym.envs.datasets.family import DEFINED_FAMILIES, Family
 from sandgym.envs.datasets.harbor import is_task, load_task
 from sandgym.envs.datasets.python_tasks import LIST_NAME, load_attribute, load_python_file, name_tasks
 from sandgym.envs.datasets.stored import FixedTask
-from sandgym.envs.datasets.taskset import TaskSet, WeightedSource
+from sandgym.envs.datasets.taskset import SourceAmounts, TaskSet, WeightedSource
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
 from sandgym.utils.settings import Settings, one_or_more
@@ -149,16 +149,23 @@ def load_task_set(
     report_broken_tasks(
         [item.problem for item in all_items if isinstance(item, BrokenTask)], len(all_items), skip_broken
     )
+    paths = {
+        get_name(item): source.path for source, items in zip(sources, items_by_source, strict=True) for item in items
+    }
+    amounts = list_amounts(sources)
+    mixed = items_by_source if len(amounts) == len(sources) else [all_items]
+    weighted_sources = [_make_weighted_source(items, *amount) for items, amount in zip(mixed, amounts, strict=True)]
+    return TaskSet(tuple(weighted_sources), held_out, skip_broken, held_out_by, paths)
+
+
+def list_amounts(sources: Sequence[SourceConfig]) -> SourceAmounts:
+    """List the weight and the count of each source. If none has either, they are all one source."""
     if not any(source.weight or source.count for source in sources):
-        return TaskSet((_make_weighted_source(all_items),), held_out, skip_broken, held_out_by)
-    weighted_sources = [
-        _make_weighted_source(items, source.weight or source.count or 1, source.count)
-        for source, items in zip(sources, items_by_source, strict=True)
-    ]
-    return TaskSet(tuple(weighted_sources), held_out, skip_broken, held_out_by)
+        return [(1, None)]
+    return [(source.weight or source.count or 1, source.count) for source in sources]
 
 
-def _make_weighted_source(items: list[LoadedItem], weight: float = 1, count: int | None = None) -> WeightedSource:
+def _make_weighted_source(items: list[LoadedItem], weight: float, count: int | None) -> WeightedSource:
     fixed = tuple(item for item in items if isinstance(item, FixedTask))
     families = tuple(item for item in items if isinstance(item, Family))
     return WeightedSource(fixed, families, weight, count)

@@ -5,8 +5,8 @@ import logging
 import math
 import random
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import Literal, NamedTuple
@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 # Weights are rounded to parts of this number. It has many divisors, so that simple ratios give a short cycle.
 WEIGHT_RESOLUTION = 50_400
 MAX_BROKEN_IN_A_ROW = 20
+FAMILY_TRAINING_ID = re.compile(r"(.*)/train--?\d+-\d+")
+
+SourceAmounts = list[tuple[float, int | None]]
+"""The weight and the count of each source in a mix."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class TaskSet:
     held_out: float = 0
     skip_broken: bool = False
     held_out_by: Literal["task", "repo"] = "task"
+    source_paths: Mapping[str, str] = field(default_factory=dict)
+    """Where each came from, by a fixed task's id or a family's name."""
 
     @property
     def fixed(self) -> LazyTasks:
@@ -105,26 +111,51 @@ class TaskSet:
         source, index_in_source, per_cycle = self._cycle[position]
         return source.task_id_of_draw(cycle_number * per_cycle + index_in_source, seed)
 
-    def digest(self, seed: int) -> str:
-        """Return a hash that changes when the training draws would."""
+    def digest(self, seed: int, amounts: SourceAmounts | None = None) -> str:
+        """Return a hash that changes when the training draws would. With `amounts`, it is that of another mix."""
         # Checkpoints store this hash, which is that of repr((seed, [(id, instructions), ...], amounts)).
         digest = hashlib.sha256(f"({seed!r}, [".encode())
         for index, task in enumerate(self.list_split("train", 8, seed)):
             entry = task.id, [step.instruction for step in task.steps]
             digest.update(f"{', ' if index else ''}{entry!r}".encode())
-        amounts = [(source.weight, source.count) for source in self.sources]
+        amounts = amounts or [(source.weight, source.count) for source in self.sources]
         digest.update(f"], {amounts!r})".encode())
         return digest.hexdigest()[:16]
 
     def find_for_training(self, task_id: str) -> Task | None:
         """Return the training task with this id, or None. Held-out tasks are not found."""
-        if match := re.fullmatch(r"(.*)/train-(-?\d+)-(\d+)", task_id):
-            name, seed, index = match.groups()
-            for family in self.families:
-                if family.name == name:
-                    return family.task("train", int(index), int(seed))
+        if family := self.find_family(task_id):
+            seed, _, index = task_id.removeprefix(f"{family.name}/train-").rpartition("-")
+            return family.task("train", int(index), int(seed))
         task = self._training_tasks_by_id.get(task_id)
         return read_task(task) if task else None
+
+    def find_family(self, task_id: str) -> Family | None:
+        """Return the family that makes the training task with this id, or None."""
+        match = FAMILY_TRAINING_ID.fullmatch(task_id)
+        return next((family for family in self.families if match and family.name == match[1]), None)
+
+    def list_names(self, task_id: str, kind: str) -> list[str]:
+        """List what a training task goes by, narrowest first: its id, its kind, any family, and its source's path."""
+        match = FAMILY_TRAINING_ID.fullmatch(task_id)
+        origin = match[1] if match and task_id not in self.source_paths else task_id
+        return [task_id, kind, origin, self.source_paths.get(origin, origin)]
+
+    @cached_property
+    def draws_to_see_all(self) -> int:
+        """A number of draws in a row that is sure to hold each fixed task, and a task of each family."""
+        longest_epoch = max(
+            math.ceil(len(self._cycle) / per_cycle) * (len(source.families) + 1) * max(1, len(source.fixed))
+            for source, _, per_cycle in self._cycle
+        )
+        return 2 * longest_epoch
+
+    def skip_past(self, draws: int) -> int:
+        """Return a draw from which on no family repeats a task that the first `draws` of another mix could have had."""
+        return max(
+            math.ceil(draws * (len(source.families) + bool(source.fixed)) / per_cycle) * len(self._cycle)
+            for source, _, per_cycle in self._cycle
+        )
 
     def find(self, task_id: str) -> Task | None:
         """Return the task with this id from either split, or None."""

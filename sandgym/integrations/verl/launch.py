@@ -94,6 +94,8 @@ def _context_length(config: Config, model_name: str, dry_run: bool) -> int:
     from sandgym.policy import models
     from sandgym.policy.chat_files import make_template
 
+    if models.find_adapter_base(model_name):
+        raise ConfigError(f"model: verl needs a whole model; run: sandgym merge {model_name} --out DIR")
     hf_config = models.load_hf_config(model_name)
     tokenizer = models.load_tokenizer(model_name)
     make_template(model_name, tokenizer, hf_config, config.template_options, config.renderer)

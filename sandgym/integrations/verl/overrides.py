@@ -12,7 +12,9 @@ from sandgym.errors import ConfigError
 from sandgym.integrations.verl.shared_dir import SharedDir
 from sandgym.loops.config import Config
 from sandgym.loops.verl_config import VerlTrainer
+from sandgym.plugins import GIVEN_IN_PYTHON
 from sandgym.runs.folder import PLUGIN_KEYS, remove_secrets
+from sandgym.trainer.losses import DPPO_MAX_RATIO
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,15 @@ NO_EQUIVALENT = {
     "ppo.value_weight": "verl's critic is a model of its own; leave it out",
     "learner.lora": "verl saves no merged model of it; set it to null",
     **dict.fromkeys(
-        ("learner.decay_steps", "draw_by_pass_rate", "shuffle_rewards", "max_logprob_gap", "float32_head"), USE_EMBEDDED
+        (
+            "learner.decay_steps", "draw_by_pass_rate", "curriculum", "shuffle_rewards", "max_logprob_gap",
+            "float32_head", "callbacks", "keep_best", "eval.enabled", "loss.credit", "loss.credit_discount",
+            "loss.scale_by_batch_std",
+        ),
+        USE_EMBEDDED,
     ),
-}
+}  # fmt: skip
+LOSS_MODES = {"clip": "vanilla", "gspo": "gspo", "cispo": "cispo", "dppo": "dppo_tv"}
 
 
 def check_supported(config: Config, trainer: VerlTrainer) -> None:
@@ -41,6 +49,10 @@ def check_supported(config: Config, trainer: VerlTrainer) -> None:
         raise ConfigError(f"algorithm: verl trains grpo and ppo; use the embedded trainer for {config.algorithm}")
     if config.loss.advantage not in ("grpo", "dr_grpo", "rloo"):
         raise ConfigError(f"loss.advantage: verl cannot use {config.loss.advantage}; {USE_EMBEDDED}")
+    if config.loss.has_custom_policy:
+        raise ConfigError(f"loss.policy: verl cannot use {config.loss.policy}; {USE_EMBEDDED}")
+    if config.loss.aggregation == "prompt-mean":
+        raise ConfigError(f"loss.aggregation: verl has no prompt-mean; {USE_EMBEDDED}")
     refused = [f"{key}: {workaround}" for key, workaround in NO_EQUIVALENT.items() if config.changed(key)]
     if refused:
         raise ConfigError("\n".join(["trainer=verl has no equivalent of these:", *refused]))
@@ -57,6 +69,8 @@ def check_supported(config: Config, trainer: VerlTrainer) -> None:
     for key, options in config.model_dump(mode="json", include=set(PLUGIN_KEYS)).items():
         if remove_secrets({key: options})[key] != options:
             raise ConfigError(f"{key}: workers read the stored config, which has no secrets; use a variable instead")
+        if f"{GIVEN_IN_PYTHON}:" in str(options):
+            raise ConfigError(f"{key}: verl's workers cannot get an object of this program; name it as module:attr")
     for source in (*config.tasks, *config.eval.tasks):
         is_findable = (
             source.path not in DEFINED_FAMILIES or source.path in list_named_sources() or Path(source.path).exists()
@@ -194,11 +208,12 @@ def _algorithm_settings(config: Config) -> dict[str, Any]:
         f"{ACTOR}.optim.min_lr_ratio": learner.final_lr_ratio,
         f"{ACTOR}.ppo_epochs": learner.epochs,
         f"{ACTOR}.ppo_mini_batch_size": config.groups_per_step // learner.mini_batches,
-        f"{ACTOR}.policy_loss.loss_mode": "vanilla" if loss.policy == "clip" else loss.policy,
+        f"{ACTOR}.policy_loss.loss_mode": LOSS_MODES[loss.policy],
         f"{ACTOR}.clip_ratio_low": loss.clip,
         f"{ACTOR}.clip_ratio_high": loss.clip_high or loss.clip,
         f"{ACTOR}.loss_agg_mode": loss.effective_aggregation,
         f"{ACTOR}.loss_scale_factor": loss.norm_tokens,
+        f"{ACTOR}.entropy_coeff": loss.entropy,
         f"{ACTOR}.use_kl_loss": loss.kl > 0,
         f"{ACTOR}.kl_loss_coef": loss.kl,
         f"{ACTOR}.kl_loss_type": "k1+" if loss.kl_estimator == "k1" else loss.kl_estimator,  # with k2's gradient
@@ -207,6 +222,8 @@ def _algorithm_settings(config: Config) -> dict[str, Any]:
             f"{rho.low}_{rho.high}" if rho.correction == "mask" else rho.high
         ),
     }
+    if loss.policy == "dppo":
+        settings[f"{ACTOR}.clip_ratio_c"] = DPPO_MAX_RATIO
     if config.algorithm == "ppo":
         return settings | {
             "algorithm.adv_estimator": "gae",

@@ -152,6 +152,7 @@ class EpisodeRunner:
                 with state.timing("sandbox"):
                     await self._controls.begin_step(env, index)
 
+            state.step_starts.append(len(state.chat.trajectory.segments))
             try:
                 with state.timing("agent"):
                     async with env.clock.running(seconds):

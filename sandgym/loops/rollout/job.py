@@ -52,6 +52,7 @@ class EpisodeState:
     outcome: Outcome = "ok"
     reason: str = "done"
     grades: list[list[Grade]] = field(default_factory=list)  # by attempt, and then by step
+    step_starts: list[int] = field(default_factory=list)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     started: float = field(default_factory=time.monotonic)
 
@@ -104,6 +105,7 @@ class EpisodeState:
             reason=self.reason,
             reward=overall.reward if overall else None,
             step_rewards=tuple(float(grade.reward) for grade in all_grades),
+            step_starts=tuple(self.step_starts) if len(job.task.steps) > 1 else (),
             attempt_rewards=tuple(grade.reward for grade in attempt_grades),
             named_rewards=dict(overall.named) if overall else {},
             tampering=tuple(dict.fromkeys(self.env.tampering)),

@@ -44,6 +44,21 @@ class TaskSplits:
     held_out: dict[str, FixedTask]
 
 
+def split_tasks(config: Config, train: TaskSet, evaluation: TaskSet) -> TaskSplits:
+    """Choose the tasks of `evaluation` that are evaluated on. Raises ConfigError if either split is empty."""
+    if not train.list_split("train", 1, config.seed):
+        raise ConfigError("held_out: it leaves no task to train on")
+    if not config.eval.enabled:
+        return TaskSplits(train, held_out={})
+    held_out = evaluation.list_split("eval", config.eval.count, limit=get_fixed_task_limit(config.eval))
+    if not held_out:
+        raise ConfigError("held_out: it leaves no task to evaluate on")
+    has_unsplit_tasks = any(task.split is None for task in train.fixed.entries)
+    if has_unsplit_tasks and not config.eval.tasks and not config.held_out:
+        log.warning("neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on")
+    return TaskSplits(train, {task.id: task for task in held_out.entries})
+
+
 class RolloutPool:
     """Owns a run's agents and providers, runs up to `concurrency` episodes at once, and stops if they keep aborting.
 
@@ -127,21 +142,14 @@ class RolloutPool:
         config = self._config
         train = await self.preflight.filter_runnable(await asyncio.to_thread(config.task_set))
         evaluation = train
-        if config.eval.tasks:
+        if config.eval.tasks and config.eval.enabled:
             evaluation = await self.preflight.filter_runnable(config.task_set(config.eval.tasks))
-        held_out = evaluation.list_split("eval", config.eval.count, limit=get_fixed_task_limit(config.eval))
+        splits = split_tasks(config, train, evaluation)
         first_tasks = train.list_split("train", config.groups_per_step, config.seed)
-        if not held_out or not first_tasks:
-            raise ConfigError(f"held_out: it leaves no task to {'train' if held_out else 'evaluate'} on")
-        has_unsplit_tasks = any(task.split is None for task in train.fixed.entries)
-        if has_unsplit_tasks and not config.eval.tasks and not config.held_out:
-            log.warning(
-                "neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on"
-            )
         max_in_flight = config.groups_per_step * config.group_size * (config.max_staleness + 1)
-        tasks = LazyTasks([*first_tasks.entries, *held_out.entries])
-        await self.prepare(tasks, max(max_in_flight, len(held_out)), runs_agent=runs_agent)
-        return TaskSplits(train, {task.id: task for task in held_out.entries})
+        tasks = LazyTasks([*first_tasks.entries, *splits.held_out.values()])
+        await self.prepare(tasks, max(max_in_flight, len(splits.held_out)), runs_agent=runs_agent)
+        return splits
 
     def prestart(self, specs: list[SandboxSpec]) -> None:
         """Start a sandbox in the background for each of `specs`, for the episodes that will soon ask for them."""

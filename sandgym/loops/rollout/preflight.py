@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from itertools import product
 
 from sandgym.agents.base import Agent, uses_model
 from sandgym.agents.scripted import OracleAgent
@@ -35,6 +36,14 @@ class Preflight:
         errors = await self.find_errors(tasks, needs_agent=needs_agent)
         if errors:
             raise ConfigError(next(iter(errors.values())))
+
+    def check_agents(self, tasks: Iterable[Task]) -> None:
+        """Raise ConfigError for the first task that an agent cannot play, on any provider."""
+        for task, agent in product(tasks, self._agents):
+            try:
+                self._check_agent(agent, task)
+            except ConfigError as error:
+                raise ConfigError(f"{task.id}: {error}") from error
 
     async def find_errors(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> dict[str, str]:
         """Say, by task id, why the provider or the agent cannot serve a task."""

@@ -61,6 +61,8 @@ class LocalRolloutWorker:
         return await self._run_training(request)
 
     def prefetch(self, task_id: str) -> None:
+        if not self._needs_sandbox(task_id, version=self.config.steps):
+            return
         with suppress(ConfigError):  # which its draw will report
             if task := self.tasks.train.find_for_training(task_id):
                 self.pool.prefetcher.start(task)
@@ -73,32 +75,36 @@ class LocalRolloutWorker:
         specs = []
         for task_id in task_ids:
             with suppress(ConfigError):  # which its draw will report
-                if entry := self.tasks.train.find_for_training(task_id):
+                if self._needs_sandbox(task_id, version) and (entry := self.tasks.train.find_for_training(task_id)):
                     specs += read_task(entry).specs[:1] * count
         self.pool.prestart(specs)
 
     async def _run_training(self, request: GroupRequest) -> Group:
+        needs_sandbox = self._needs_sandbox(request.task_id, request.version)
         try:  # a family makes new tasks without end, and any of them may be broken
             task = _require(self.tasks.train.find_for_training(request.task_id), request)
-            await self.pool.preflight.check([task])
+            await self.pool.preflight.check([task] if needs_sandbox else [])
         except ConfigError as error:
             if not self.config.skip_broken:
                 raise ConfigError(f"{error}; skip_broken=true goes on without such draws") from error
             log.warning("skipping draw %d: %s", request.draw, error)
             return Group(())
-        if await self.pool.lacks_image(task):
+        if needs_sandbox and await self.pool.lacks_image(task):
             return Group(())
         phase = self.config.phase_at(request.version)
-        policy = self.policy
+        size = phase.episodes_per_group
+        jobs = list(self.pool.make_jobs(task, "train", request.draw, size, self.policy, request.version))
         if self.demonstrations and phase.uses_demonstrations:
-            policy = self.demonstrations.teacher_force(policy, task, request.draw, request.version)
-        jobs = self.pool.make_jobs(task, "train", request.draw, phase.episodes_per_group, policy, request.version)
-        if phase.uses_demonstrations:  # their scores would be neither trained nor the policy's
-            jobs = (replace(job, uses_reward_functions=False) for job in jobs)
+            return Group(tuple(await self.demonstrations.run(jobs, self.policy, self.pool, self.on_episode)))
         async with BranchTree(phase.branching) as tree:
             if phase.branching and phase.make_algorithm().supports_branching:
-                jobs = (replace(job, tree=tree) for job in jobs)
+                jobs = [replace(job, tree=tree) for job in jobs]
             return Group(tuple(await self.pool.run(jobs, self.on_episode)))
+
+    def _needs_sandbox(self, task_id: str, version: int) -> bool:
+        if self.demonstrations and self.config.phase_at(version).uses_demonstrations:
+            return self.demonstrations.is_replayed(task_id)
+        return True
 
     async def _run_evaluation(self, request: GroupRequest) -> Group:
         task = _require(self.tasks.held_out.get(request.task_id), request)

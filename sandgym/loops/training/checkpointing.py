@@ -12,13 +12,15 @@ What is right of the bars moves to undone/, and the run goes on with step 3, on 
 import shutil
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from sandgym.envs.datasets.sources import list_amounts
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config, load_config
+from sandgym.loops.training.data import TrainingData
 from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import CheckpointPart, Cursor, Manifest, Progress
 from sandgym.runs.folder import LOG_FILES, RunFolder
@@ -52,24 +54,51 @@ class StartingCheckpoint:
             learner.load(folder, self.parts)
 
 
-def save_checkpoint(run: RunFolder, config: Config, learner: Learner, template: "Template", progress: Progress) -> None:
-    """Write the checkpoint of `progress.step`, unless it exists, and prune old ones."""
-    from sandgym.policy.chat_files import save_chat_files  # it loads torch
+@dataclass(frozen=True)
+class CheckpointWriter:
+    """Writes a run's checkpoints. Under LoRA, only `final` and `best` hold the whole model, unless the config asks."""
 
-    def write_files(folder: Path) -> None:
-        for name in LOG_FILES:  # they must hold all that the checkpoint says has happened
-            checkpoints.fsync_path(run.path / name)
-        learner.save(folder)
-        for model_folder in (folder, *folder.glob("adapter")):
-            save_chat_files(template, config.sampling.temperature, model_folder)
+    run: RunFolder
+    config: Config
+    learner: Learner
+    template: "Template"
 
-    target = run.checkpoint(None if progress.step == config.steps else progress.step)
-    if not target.exists():
+    def save(self, progress: Progress, *, is_final: bool) -> None:
+        """Write the checkpoint of `progress.step`, and prune old ones. If it exists, only its cursor is renewed."""
+        existing = self.run.checkpoint(progress.step)
+        final = self.run.checkpoint()
+        is_whole_model = (existing / "config.json").exists()
+        if existing.exists() and (is_whole_model or not is_final):
+            checkpoints.replace_cursor(existing, progress.cursor)
+            existing.rename(final if is_final else existing)
+            return
+        lora = self.config.learner.lora
+        merges = is_final or bool(lora and lora.merge_checkpoints)
+        self._write(final if is_final else existing, progress, merge_adapter=merges)
+        if is_final and existing.exists():
+            checkpoints.remove(existing)
+        checkpoints.prune(final.parent, self.config.keep_checkpoints)
+
+    def save_best(self, progress: Progress) -> None:
+        """Replace the best checkpoint."""
+        self._write(self.run.best_checkpoint, progress, merge_adapter=True)
+
+    def _write(self, target: Path, progress: Progress, *, merge_adapter: bool) -> None:
+        from sandgym.policy.chat_files import save_chat_files  # it loads torch
+
+        def write_files(folder: Path) -> None:
+            for name in LOG_FILES:  # they must hold all that the checkpoint says has happened
+                checkpoints.fsync_path(self.run.path / name)
+            self.learner.save(folder, merge_adapter=merge_adapter)
+            for model_folder in (folder, *folder.glob("adapter")):
+                save_chat_files(self.template, self.config.sampling.temperature, model_folder)
+
         checkpoints.write(target, progress, write_files)
-        checkpoints.prune(target.parent, config.keep_checkpoints)
 
 
-def find_starting_checkpoint(config: Config, resumed: RunFolder | None, tasks_digest: str) -> StartingCheckpoint | None:
+def find_starting_checkpoint(
+    config: Config, resumed: RunFolder | None, data: TrainingData
+) -> StartingCheckpoint | None:
     """Find the newest checkpoint of `resumed`, or else what `restore` names, and check that this run can follow it."""
     saved = checkpoints.list_checkpoints(resumed.path / "checkpoints") if resumed else []
     source: str | Path
@@ -89,11 +118,25 @@ def find_starting_checkpoint(config: Config, resumed: RunFolder | None, tasks_di
     has_critic = "values" in config.make_algorithm().required_scores and "state/critic.safetensors" in manifest.sizes
     all_parts = [part for part in get_args(CheckpointPart) if part != "critic" or has_critic]
     start = StartingCheckpoint(source, manifest, parts or all_parts)
-    if "cursor" in start.parts and start.progress.cursor.tasks != tasks_digest:
-        raise ConfigError(f"tasks: they or the seed differ from those behind {source}; {RESTORE_HINT}")
+    stored_digest = start.progress.cursor.tasks
+    if "cursor" in start.parts and stored_digest != data.digest():
+        earlier_config = load_config(resumed.config_path, {}) if resumed else config
+        if stored_digest != data.digest(list_amounts(earlier_config.tasks)):
+            raise ConfigError(f"tasks: they or the seed differ from those behind {source}; {RESTORE_HINT}")
     if start.progress.step > last_step:
         raise ConfigError(f"steps: {source} is at step {start.progress.step} already; raise steps, or {RESTORE_HINT}")
     return start
+
+
+def continue_cursor(cursor: Cursor, data: TrainingData) -> Cursor:
+    """Return the cursor that a run starts with, given its checkpoint's.
+
+    Under other weights a draw's number stands for another task, so the run goes on from draws that cannot repeat any.
+    """
+    digest = data.digest()
+    if cursor.tasks in ("", digest):
+        return replace(cursor, tasks=digest)
+    return replace(cursor, tasks=digest, next=data.splits.train.skip_past(cursor.next), in_flight=())
 
 
 def reopen_run(folder: RunFolder, config: Config, step: int) -> None:

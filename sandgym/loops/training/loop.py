@@ -3,7 +3,8 @@
 1. takes a batch of groups from the scheduler, which has a rollout worker sample them;
 2. has the learner update the weights on it, by the algorithm;
 3. syncs the new weights to the sampler, and checks them there on a probe;
-4. saves a checkpoint and evaluates, if either is due, and reports a line of metrics.
+4. saves a checkpoint and evaluates, if either is due, and reports a line of metrics, which the user's callbacks
+   may answer by stopping the run or changing task weights.
 
 After n steps the weights are policy version n. With `max_staleness` above 0, the scheduler keeps rollouts going
 through 2 to 4. An SFT warm start is a phase of its own, with the same learner.
@@ -13,7 +14,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,7 +26,11 @@ from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
 from sandgym.loops.inference import Inference
 from sandgym.loops.rollout.worker import GroupRequest, RolloutWorker
+from sandgym.loops.training.best_metric import BestMetric
+from sandgym.loops.training.checkpointing import CheckpointWriter
+from sandgym.loops.training.empty_batches import EmptyBatchMonitor
 from sandgym.loops.training.scheduler import RolloutScheduler
+from sandgym.loops.training.user_callbacks import TrainingRun, UserCallbacks
 from sandgym.policy.weight_sync import check_logprob_gap
 from sandgym.records import Episode, Group
 from sandgym.runs.checkpoints import Progress
@@ -41,14 +46,18 @@ MAX_SKIPPED_STEPS = 3
 
 @dataclass(kw_only=True)
 class TrainingLoop:
-    """Trains from a checkpoint's progress, or from step 0, up to `config.steps`."""
+    """Trains from a checkpoint's progress, or from step 0, up to `config.steps` or a callback's stop."""
 
     config: Config
     worker: RolloutWorker
     learner: Learner
     inference: Inference
     callback: Callback
-    save_checkpoint: Callable[[Progress], None]
+    checkpoints: CheckpointWriter
+    best_metric: BestMetric | None
+    user_callbacks: UserCallbacks
+    training_run: TrainingRun
+    empty_batches: EmptyBatchMonitor
     tasks_by_phase: Sequence[TaskSet]
     held_out_ids: Sequence[str]
     probe_gap: float
@@ -67,18 +76,21 @@ class TrainingLoop:
         self._metrics = {**start.metrics, "step": start.step}
         self._metrics_written = metrics_written
         cursor = start.cursor  # which task draws are consumed
+        is_finished = False
         try:
-            if not metrics_written:
-                await self._report(evaluate=is_new_run or self.config.should_evaluate(self._step))
             for phase, tasks in zip(self.config.phases, self.tasks_by_phase, strict=True):
                 self._scheduler = RolloutScheduler(phase, tasks, self.worker, self._step, cursor)
                 async with self._scheduler:
-                    while self._step < phase.steps:
+                    if not self._metrics_written:
+                        is_first_line = is_new_run and self.config.eval.enabled
+                        await self._report(evaluate=is_first_line or self.config.should_evaluate(self._step))
+                    while self._step < phase.steps and not self.user_callbacks.wants_stop:
                         await self._train_step(phase)
                 cursor = self._scheduler.cursor
+            is_finished = True
         finally:
-            if self._step > start.step:  # whatever ended the run, its updates are kept
-                await run_shielded(self._finalize())
+            if is_finished or self._step > start.step:  # whatever ended the run, its updates are kept
+                await run_shielded(self._finalize(is_final=is_finished or self._step == self.config.steps))
 
     async def _train_step(self, phase: Config) -> None:
         config = self.config
@@ -102,7 +114,7 @@ class TrainingLoop:
         self._metrics |= {"rollout_seconds": rollout_seconds, "seconds": time.monotonic() - started}
 
         if config.should_save(self._step):
-            await run_shielded(self._save())
+            await run_shielded(self._save(is_final=self._step == config.steps))
         await self._report(evaluate=config.should_evaluate(self._step))
 
     async def _update(self, phase: Config, groups: list[Group], lr: float) -> None:
@@ -111,16 +123,10 @@ class TrainingLoop:
         version = self._step
         self._announce(version + 1, "updating")
         algorithm = phase.make_algorithm()
-        groups_trained = sum(1 for group in groups if algorithm.select_episodes(group))
-        metrics = {"step": version + 1, **compute_batch_metrics(groups, groups_trained, version)}
+        dropped = [group for group in groups if not algorithm.select_episodes(group)]
+        self.empty_batches.check(phase, version + 1, groups, dropped)
+        metrics = {"step": version + 1, **compute_batch_metrics(groups, len(groups) - len(dropped), version)}
         metrics["draws_skipped"] = self._scheduler.take_skipped_count()
-        if phase.max_refills and groups_trained < phase.groups_per_batch:
-            log.info(
-                "step %d: only %d of %d groups have anything to train on, and max_refills is used up; using those",
-                version + 1,
-                groups_trained,
-                len(groups),
-            )
         if phase.shuffle_rewards:
             groups = _shuffle_rewards(groups, derive_seed(phase.seed, "shuffle", version))
 
@@ -137,7 +143,7 @@ class TrainingLoop:
 
         self._scheduler.mark_batch_consumed()
         self._step += 1
-        self._metrics = metrics | {"update_seconds": time.monotonic() - started}
+        self._metrics = metrics | self._scheduler.draw_filter.metrics() | {"update_seconds": time.monotonic() - started}
         self._metrics_written = False
         if self._step == phase.sft_steps:
             self.learner.reset_optimizer()  # SFT's gradients are of another size than RL's
@@ -171,17 +177,35 @@ class TrainingLoop:
             "sync_seconds": time.monotonic() - started,
         }
 
-    async def _save(self) -> None:
+    async def _save(self, *, is_final: bool) -> None:
         self._announce(self._step, "saving")
-        await run_in_thread(self.save_checkpoint, Progress(self._step, self._scheduler.cursor, self._metrics))
+        progress = Progress(self._step, self._scheduler.cursor, self._metrics)
+        await run_in_thread(partial(self.checkpoints.save, progress, is_final=is_final))
 
     async def _report(self, *, evaluate: bool) -> None:
-        """Give the callback this step's line of metrics."""
+        """Complete this step's line of metrics, keep the best checkpoint, and give the callbacks the line."""
         line = dict(self._metrics)
         if evaluate:
             line |= await self._evaluate()
+        if self.best_metric and not self._weights_between_steps and self.best_metric.update(line):
+            self._announce(self._step, "saving the best")
+            progress = Progress(self._step, self._scheduler.cursor, line)
+            await run_shielded(run_in_thread(self.checkpoints.save_best, progress))
         self._metrics_written = True  # first, since a callback can fail after the line is written
         self.callback.on_metrics(line)
+        if self.best_metric and self._step not in range(1, self.config.sft_steps + 1):
+            self.best_metric.check_name(line)
+        await self.user_callbacks.call(line, self.training_run)
+        await self._apply_task_weights()
+
+    async def _apply_task_weights(self) -> None:
+        """Draw by the weights that a callback has set, and save them, as a resume does not repeat the call."""
+        weights = self.training_run.task_weights
+        if weights == self._scheduler.cursor.task_weights:
+            return
+        self._scheduler.draw_filter.set_task_weights(weights)
+        if self._step == 0 or self.config.should_save(self._step):
+            await run_shielded(self._save(is_final=self._step == self.config.steps))
 
     async def _evaluate(self) -> dict[str, Any]:
         """Roll out each held-out task once. Training waits, so that they all see one policy version."""
@@ -196,12 +220,12 @@ class TrainingLoop:
             raise RunError(f"every evaluation episode aborted; the last, {episodes[-1].task}: {episodes[-1].reason}")
         return {**compute_eval_metrics(episodes), "eval_seconds": time.monotonic() - started}
 
-    async def _finalize(self) -> None:
+    async def _finalize(self, *, is_final: bool) -> None:
         """Save and report the last whole step, if that has not happened yet."""
         if self._weights_between_steps:
             log.warning("step %d stopped half-way, so --resume goes on from the last checkpoint", self._step + 1)
         else:
-            await self._save()
+            await self._save(is_final=is_final)
         if not self._metrics_written:
             await self._report(evaluate=False)
 
@@ -218,6 +242,6 @@ def _shuffle_rewards(groups: list[Group], seed: int) -> list[Group]:
         if episode.reward is None:
             return episode
         other = graded.pop()
-        return replace(episode, reward=other.reward, task_reward=other.task_reward)
+        return replace(episode, reward=other.reward, task_reward=other.task_reward, step_starts=(), turn_rewards=())
 
     return [Group(tuple(map(with_another_reward, group.episodes))) for group in groups]

@@ -13,21 +13,17 @@ Stragglers are waited for and never dropped, because dropping them would drop th
 """
 
 import asyncio
-import random
-import statistics
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Self
 
 from sandgym.envs.datasets.taskset import TaskSet
-from sandgym.errors import ConfigError, RunError
+from sandgym.errors import RunError
 from sandgym.loops.config import Config
 from sandgym.loops.rollout.worker import GroupRequest, RolloutWorker
+from sandgym.loops.training.draw_filter import DrawFilter
 from sandgym.records import Group
 from sandgym.runs.checkpoints import Cursor
-from sandgym.utils.seeds import derive_seed
-
-MIN_DRAW_CHANCE = 0.1  # of a task whose pass rate is 0 or 1, which may yet change
-PRIOR_PASS_RATE = 0.5
 
 
 @dataclass
@@ -52,13 +48,11 @@ class RolloutScheduler:
         self._algorithm = config.make_algorithm()
         self._tasks = tasks
         self._worker = worker
-        # A demonstration says nothing of the policy's pass rate.
-        self._draws_by_pass_rate = config.draw_by_pass_rate and not config.uses_demonstrations
+        self.draw_filter = DrawFilter(config, tasks, cursor)
 
         self._tasks_digest = cursor.tasks
         self._next_draw = cursor.next
         self._draws_to_repeat = list(cursor.in_flight)  # they were in flight when the checkpoint was saved
-        self._pass_rates = dict(cursor.pass_rates)
         self._sampler_version = step
         self._batch_version = step  # the version that the next batch will update
         self._in_flight: dict[int, _InFlightGroup] = {}  # by draw
@@ -80,7 +74,7 @@ class RolloutScheduler:
     def cursor(self) -> Cursor:
         """Which draws are consumed, for a checkpoint."""
         unconsumed = tuple(sorted([*self._draws_to_repeat, *self._in_flight, *self._last_batch]))
-        return Cursor(self._tasks_digest, self._next_draw, unconsumed, dict(self._pass_rates))
+        return self.draw_filter.add_state(Cursor(self._tasks_digest, self._next_draw, unconsumed))
 
     def set_sampler_version(self, version: int) -> None:
         """Note that the sampler has policy version `version`, and start the groups that this allows."""
@@ -117,9 +111,7 @@ class RolloutScheduler:
 
     def mark_batch_consumed(self) -> None:
         """Note that the last batch is in the weights. Until then, a checkpoint counts it as in flight."""
-        if self._draws_by_pass_rate:
-            for group in self._last_batch.values():
-                self._update_pass_rate(group)
+        self.draw_filter.record(list(self._last_batch.values()), self._batch_version)
         self._last_batch = {}
 
     def _choose_batch(self) -> list[int]:
@@ -159,18 +151,21 @@ class RolloutScheduler:
 
     def _prefetch_next_batch(self) -> None:
         """Have the worker get the images of the draws that come after those in flight."""
-        end = self._next_draw + self._config.groups_per_batch
-        for draw in range(max(self._next_prefetch, self._next_draw), end):
-            self._worker.prefetch(self._tasks.task_id_of_draw(draw, self._config.seed))
-        self._next_prefetch = end
+        for draw in self._list_upcoming_draws():
+            if draw >= self._next_prefetch:
+                self._worker.prefetch(self._tasks.task_id_of_draw(draw, self._config.seed))
+                self._next_prefetch = draw + 1
 
     def _prestart_next_batch(self) -> None:
         """Have the worker start, during the update, the sandboxes of the groups that the next weights will allow."""
         config = self._config
         if self._batch_version + config.max_staleness < config.steps:
-            draws = [*self._draws_to_repeat, *range(self._next_draw, self._next_draw + config.groups_per_batch)]
+            draws = [*self._draws_to_repeat, *self._list_upcoming_draws()]
             task_ids = [self._tasks.task_id_of_draw(draw, config.seed) for draw in draws[: config.groups_per_batch]]
             self._worker.prestart(task_ids, self._batch_version)
+
+    def _list_upcoming_draws(self) -> list[int]:
+        return list(islice(self.draw_filter.list_kept(self._next_draw), self._config.groups_per_batch))
 
     async def _roll_out(self, entry: _InFlightGroup, request: GroupRequest) -> None:
         group = await self._worker.run_group(request)
@@ -195,24 +190,6 @@ class RolloutScheduler:
         """Take the number of the next draw to roll out."""
         if self._draws_to_repeat:
             return self._draws_to_repeat.pop(0)
-        while self._draws_by_pass_rate and not self._keeps_draw(self._next_draw):
-            self._next_draw += 1
-        self._next_draw += 1
-        return self._next_draw - 1
-
-    def _keeps_draw(self, draw: int) -> bool:
-        """Keep a draw with a chance of 4p(1-p). At a pass rate p of a half, rewards are likeliest to differ."""
-        seed = self._config.seed
-        try:
-            kind = self._tasks.draw(draw, seed).kind
-        except ConfigError:
-            return True  # the worker skips it, or says why the run cannot go on
-        rate = self._pass_rates.get(kind, PRIOR_PASS_RATE)
-        chance = max(MIN_DRAW_CHANCE, 4 * rate * (1 - rate))
-        return random.Random(derive_seed(seed, "pass rate", draw)).random() < chance
-
-    def _update_pass_rate(self, group: Group) -> None:
-        solved = [episode.solved for episode in group.episodes if episode.reward is not None]
-        if solved:
-            kind = group.episodes[0].kind
-            self._pass_rates[kind] = (self._pass_rates.get(kind, PRIOR_PASS_RATE) + statistics.fmean(solved)) / 2
+        draw = self.draw_filter.find_next(self._next_draw)
+        self._next_draw = draw + 1
+        return draw

@@ -5,28 +5,32 @@ import logging
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandgym.agents.base import Agent, uses_model
 from sandgym.errors import ConfigError
 from sandgym.loops.callbacks import Callback, start_recording
-from sandgym.loops.config import Config
+from sandgym.loops.config import SFT_KEY_USES, Config
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
-from sandgym.loops.rollout.demonstrations import Demonstrations
 from sandgym.loops.rollout.pool import RolloutPool
-from sandgym.loops.rollout.worker import LocalRolloutWorker
+from sandgym.loops.rollout.worker import LocalRolloutWorker, RolloutWorker
+from sandgym.loops.training.best_metric import BestMetric
 from sandgym.loops.training.checkpointing import (
+    CheckpointWriter,
     StartingCheckpoint,
+    continue_cursor,
     find_starting_checkpoint,
     rewind_run,
-    save_checkpoint,
 )
+from sandgym.loops.training.data import prepare_training_data
+from sandgym.loops.training.empty_batches import EmptyBatchMonitor
+from sandgym.loops.training.user_callbacks import TrainingRun, UserCallbacks
 from sandgym.providers.quota import Quota
-from sandgym.runs.checkpoints import Progress, check_model_weights
+from sandgym.runs.checkpoints import Progress, check_model_weights, read_manifest, replace_cursor
 from sandgym.runs.folder import RunFolder
 from sandgym.trainer.advantages import check_estimator
+from sandgym.trainer.custom_loss import try_policy_loss
 from sandgym.trainer.learner import Learner
 from sandgym.utils.aio import run_in_thread, run_shielded
 from sandgym.utils.malloc import release_freed_memory
@@ -44,30 +48,26 @@ async def train_embedded(
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(RolloutPool(config, quota))
         model_name = check_trainable(config, pool.agents)
-        check_estimator(config.loss.advantage, config.group_size)
+        user_callbacks = load_user_code(config)
         folder = find_run_to_resume(out, resume, "train")
         if folder:
             stack.enter_context(folder.lock())
             check_config_changes(folder, config)
 
-        tasks = await pool.prepare_training()
-        tasks_by_phase = [tasks.train for _ in config.phases]
-        tasks_digest = tasks.train.digest(config.seed)
-        demonstrations = None
-        if config.phases[0].uses_demonstrations:
-            demonstrations = Demonstrations(config, next(iter(pool.agents.values())), tasks.train)
-            tasks_by_phase[0] = demonstrations.tasks
-            tasks_digest += demonstrations.tasks.digest(config.seed)
+        data = await prepare_training_data(config, pool)
         await asyncio.to_thread(check_model_weights, model_name)
-        checkpoint = await asyncio.to_thread(find_starting_checkpoint, config, folder, tasks_digest)
-        start = checkpoint.progress if checkpoint else Progress()
-        start = replace(start, cursor=replace(start.cursor, tasks=tasks_digest))
+        checkpoint = await asyncio.to_thread(find_starting_checkpoint, config, folder, data)
+        stored = checkpoint.progress if checkpoint else Progress()
+        start = replace(stored, cursor=await asyncio.to_thread(continue_cursor, stored.cursor, data))
 
         callback.on_phase(f"loading {model_name}")
         # Late, so that a bad config is refused before torch loads.
         from sandgym.loops.inference import serve
+        from sandgym.loops.teacher import TeacherScoringWorker, serve_teacher
         from sandgym.loops.training.loop import TrainingLoop
 
+        # The teacher is first, so that the others size themselves by the memory that it leaves.
+        teacher = await stack.enter_async_context(serve_teacher(config, model_name)) if config.teacher else None
         inference = await stack.enter_async_context(serve(config, model_name, training=True))
         learner = await run_in_thread(_make_learner, config, model_name, inference, checkpoint)
         if inference.device.type == "cuda":  # a CPU would take minutes, and running out there kills with no error
@@ -79,25 +79,33 @@ async def train_embedded(
 
         if folder:
             log.info("resuming %s at step %d", folder.path, start.step)
-            metrics_written = rewind_run(folder, config, start)
+            metrics_written = rewind_run(folder, config, stored)
+            if start.cursor != stored.cursor and folder.checkpoint(start.step).exists():  # the weights have changed
+                replace_cursor(folder.checkpoint(start.step), start.cursor)
         else:
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "train"))
             metrics_written = False
+        earlier_lines = folder.metrics()
         callback = start_recording(folder, callback)
+        worker: RolloutWorker = LocalRolloutWorker(
+            config, pool, data.splits, inference.policy, callback.on_episode, data.demonstrations
+        )
         loop = TrainingLoop(
             config=config,
-            worker=LocalRolloutWorker(config, pool, tasks, inference.policy, callback.on_episode, demonstrations),
+            worker=TeacherScoringWorker(worker, teacher, config.sft_steps) if teacher else worker,
             learner=learner,
             inference=inference,
             callback=callback,
-            save_checkpoint=partial(save_checkpoint, folder, config, learner, inference.policy.template),
-            tasks_by_phase=tasks_by_phase,
-            held_out_ids=list(tasks.held_out),
+            checkpoints=CheckpointWriter(folder, config, learner, inference.policy.template),
+            best_metric=_follow_best_metric(config, folder),
+            user_callbacks=user_callbacks,
+            training_run=TrainingRun(folder, data.splits.train, start.cursor.task_weights),
+            empty_batches=EmptyBatchMonitor(has_trained=any(line.get("trained_tokens") for line in earlier_lines)),
+            tasks_by_phase=data.tasks_by_phase,
+            held_out_ids=list(data.splits.held_out),
             probe_gap=first_sync.probe_gap,
         )
-        await loop.run(start, metrics_written=metrics_written, is_new_run=not folder.metrics())
-        if not folder.checkpoint().exists():  # a resume lowered `steps` to those already done
-            folder.checkpoint(config.steps).rename(folder.checkpoint())
+        await loop.run(start, metrics_written=metrics_written, is_new_run=not earlier_lines)
     return folder
 
 
@@ -117,15 +125,28 @@ def check_trainable(config: Config, agents: Mapping[str, Agent]) -> str:
             raise ConfigError(f"agent: '{name}' uses no model, so there is nothing to train; use 'bash'")
         if config.branching and not getattr(agent, "can_branch", False):
             raise ConfigError(f"branching: the agent '{name}' has state outside its conversation; see docs/training.md")
-    if len(agents) > 1 and config.phases[0].uses_demonstrations:
-        raise ConfigError("agent: demonstrations are in one agent's format, so a list cannot warm up; do that first")
-    if config.attempts > 1 and config.phases[0].uses_demonstrations:
-        raise ConfigError("attempts: a demonstration has only one; warm up in a run of its own")
+    for key in config.unused_sft_keys:
+        log.warning("%s has no effect here: %s", key, SFT_KEY_USES[key])
     if config.sft_steps >= config.steps:
         log.warning("sft_steps is %d, so all %d steps are SFT", config.sft_steps, config.steps)
     for warning in config.make_algorithm().list_warnings():
         log.warning(warning)
     return config.model
+
+
+def load_user_code(config: Config) -> UserCallbacks:
+    """Try a user's advantage estimator and policy loss, and load the callbacks. Raises ConfigError for a broken one."""
+    check_estimator(config.loss.advantage, max(2, config.group_size))
+    if config.loss.has_custom_policy:
+        try_policy_loss(config.loss.policy, has_reference=config.needs_reference, has_teacher=bool(config.teacher))
+    return UserCallbacks(config.callbacks)
+
+
+def _follow_best_metric(config: Config, folder: RunFolder) -> BestMetric | None:
+    if not config.keep_best:
+        return None
+    best = folder.best_checkpoint
+    return BestMetric(config.keep_best, read_manifest(best).progress.metrics if best.exists() else {})
 
 
 def _make_learner(

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sandgym.policy.rendering.tool_formats import ToolFormat
 
 STORED_SETTINGS = "sandgym"  # the key in a checkpoint's tokenizer_config.json
+REASONING_FIELDS = "reasoning_content", "thinking"  # of a message, in different templates
 # Marks placeholders and escapes in the text that a template renders. Random, so that no command's output can forge it.
 SENTINEL = f"x{secrets.token_hex(8)}x"
 
@@ -187,6 +188,18 @@ class Template:
             self.escape_messages(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **options
         )
         return str(text)
+
+    def render_reply(self, reply: Message, reasoning: str, tools: Sequence[ToolSpec] = ()) -> tuple[str, str]:
+        """Render the prompt of a stand-in question, and then the conversation in which `reply` answers it."""
+        options = {**self.options, "tools": list(tools)} if tools else self.options
+        messages = self.make_exchange(reply, reasoning)
+        render = partial(self.tokenizer.apply_chat_template, tokenize=False, **options)
+        return render(messages[:1], add_generation_prompt=True), render(messages, add_generation_prompt=False)
+
+    def make_exchange(self, reply: Message, reasoning: str) -> list[dict[str, Any]]:
+        """Make the escaped messages of a stand-in question and `reply`, with `reasoning` under each of its names."""
+        question, answer = self.escape_messages([Message("user", "a"), reply])
+        return [question, answer | dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)]
 
     def escape_messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Convert messages to the dicts that templates take, escaping text that looks like a control token."""

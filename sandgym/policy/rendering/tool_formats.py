@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from sandgym.policy.history import LastTurn
@@ -33,6 +34,9 @@ class ToolFormat(Protocol):
     def bridge(self, turn: LastTurn, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Encoded | None:
         """Encode the `messages` that follow `turn`, as `Template.bridge` does."""
 
+    def render_reply(self, reply: Message, reasoning: str, tools: Sequence[ToolSpec]) -> tuple[str, str]:
+        """Render a prompt, and the conversation that `reply` makes of it, as `Template.render_reply` does."""
+
 
 @dataclass(frozen=True)
 class TemplateFormat:
@@ -46,6 +50,9 @@ class TemplateFormat:
 
     def bridge(self, turn: LastTurn, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Encoded | None:
         return self.template.bridge(turn.reply, messages, tools, turn.calls)
+
+    def render_reply(self, reply: Message, reasoning: str, tools: Sequence[ToolSpec]) -> tuple[str, str]:
+        return self.template.render_reply(reply, reasoning, tools)
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,10 @@ class InlineFormat:
 
     def bridge(self, turn: LastTurn, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Encoded | None:
         return self.template.bridge(turn.reply, _inline_tool_messages(messages))
+
+    def render_reply(self, reply: Message, reasoning: str, tools: Sequence[ToolSpec]) -> tuple[str, str]:
+        [inlined] = _inline_tool_messages([reply])
+        return self.template.render_reply(Message("assistant", inlined.content.lstrip("\n")), reasoning)
 
 
 def _inline_tool_messages(messages: Sequence[Message]) -> list[Message]:
@@ -106,6 +117,12 @@ class RendererFormat:
         if next_prompt is None or next_prompt.token_ids[: len(prefix)] != prefix:
             return None
         return self._unescape_ids(next_prompt.token_ids[len(prefix) :])
+
+    def render_reply(self, reply: Message, reasoning: str, tools: Sequence[ToolSpec]) -> tuple[str, str]:
+        messages = self.template.make_exchange(reply, reasoning)
+        render = partial(self.parser.renderer.render_ids, tools=list(tools))
+        prompt = render(messages[:1], add_generation_prompt=True)
+        return self.template.decode(prompt), self.template.decode(render(messages, add_generation_prompt=False))
 
     def _unescape_ids(self, ids: Sequence[int]) -> Encoded:
         """Encode the renderer's output again if it holds escapes.

@@ -190,6 +190,10 @@ class ViewedRun:
         # With a critic they are per token, SFT has none, and a user's algorithm or estimator would have to be imported.
         if is_trained and (config["algorithm"] != "grpo" or episodes[0].step < config["sft_steps"]):
             return False
+        credits_steps = config["loss"].get("credit") == "step"
+        differs_by_reply = any(episode.turn_rewards or (credits_steps and episode.step_starts) for episode in episodes)
+        if differs_by_reply or config["loss"].get("scale_by_batch_std"):
+            return False
         return config["loss"]["advantage"] in BUILT_IN_ESTIMATORS
 
     def _read_episode(self, episode_id: str) -> Episode:

@@ -1,8 +1,9 @@
 """`sandgym tasks check`: find the tasks, check them, and list the good ones."""
 
 import os
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -18,18 +19,17 @@ from sandgym.loops.config import UNLIMITED_ABORTS, Config
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.tasktools.check.checker import TaskChecker, Verdict
 
+Origin = tuple[str, str]
+"""A source's path, and the name there of a task or its family."""
+Verdicts = dict[Origin, list[Verdict]]
 
-async def check_tasks(
-    config: Config, repeats: int, on_verdict: Callable[[Verdict], None]
-) -> dict[tuple[str, str], list[Verdict]]:
-    """Check the config's tasks, and call `on_verdict` with each verdict as it is reached.
 
-    Returns the verdicts by origin: the source's path, and the name there of the task or its family.
-    """
+async def check_tasks(config: Config, repeats: int, on_verdict: Callable[[Verdict], None]) -> Verdicts:
+    """Check the config's tasks, and call `on_verdict` with each verdict as it is reached."""
     finder = TaskFinder(config.host_env)
     entries: list[FixedTask] = []
-    origins: dict[str, tuple[str, str]] = {}  # by task id
-    verdicts: defaultdict[tuple[str, str], list[Verdict]] = defaultdict(list)
+    origins: dict[str, Origin] = {}  # by task id
+    verdicts: defaultdict[Origin, list[Verdict]] = defaultdict(list)
 
     def record_verdict(verdict: Verdict) -> None:
         verdicts[origins[verdict.task]].append(verdict)
@@ -73,21 +73,34 @@ def _draw_tasks(family: Family, config: Config) -> list[Task | BrokenTask]:
         return [BrokenTask(family.name, str(error))]
 
 
-def write_list(path: Path, verdicts: dict[tuple[str, str], list[Verdict]], statuses: Collection[str]) -> int:
-    """Write a YAML list of the tasks whose status is in `statuses`, and return how many names it holds.
+def select_by_status(verdicts: Verdicts, statuses: Collection[str]) -> Verdicts:
+    """Keep the tasks whose status is in `statuses`. A family is kept only if all its tasks that were checked are."""
+    return {origin: found for origin, found in verdicts.items() if all(verdict.status in statuses for verdict in found)}
 
-    A family is listed only if all its tasks that were checked qualify.
-    """
+
+def select_by_pass_rate(verdicts: Verdicts, band: tuple[float, float] | None) -> Verdicts:
+    """Keep the tasks whose pass rate is within `band`, or with none, above 0 and below 1. A family goes by its mean."""
+
+    def is_in_band(task_verdicts: list[Verdict]) -> bool:
+        rates = [verdict.pass_rate for verdict in task_verdicts if verdict.pass_rate is not None]
+        if not rates:  # the model's episodes all aborted
+            return band == (0, 1)
+        rate = statistics.fmean(rates)
+        return band[0] <= rate <= band[1] if band else 0 < rate < 1
+
+    return {origin: task_verdicts for origin, task_verdicts in verdicts.items() if is_in_band(task_verdicts)}
+
+
+def write_list(path: Path, origins: Iterable[Origin]) -> None:
+    """Write a YAML list of tasks and families."""
     names_by_source = defaultdict(list)
-    for (source, name), item_verdicts in sorted(verdicts.items()):
-        if all(verdict.status in statuses for verdict in item_verdicts):
-            names_by_source[_make_relative(source, path.resolve().parent)].append(name)
+    for source, name in sorted(origins):
+        names_by_source[_make_relative(source, path.resolve().parent)].append(name)
     sources = [SourceConfig(path=source, only=tuple(names)).model_dump() for source, names in names_by_source.items()]
     try:
         path.write_text(yaml.safe_dump({"tasks": sources}, sort_keys=False, allow_unicode=True), encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"--keep: cannot write {path}: {error.strerror}") from None
-    return sum(map(len, names_by_source.values()))
 
 
 def _make_relative(source: str, folder: Path) -> str:

@@ -8,9 +8,9 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import TaskRecord
 from sandgym.tasktools.importers.columns import TEST_COLUMNS, Columns, Row, TableSurvey
-from sandgym.tasktools.importers.commands import make_heredoc
 from sandgym.tasktools.importers.dead_checks import find_dead_checks
 from sandgym.tasktools.importers.solution_imports import remove_solution_imports
 

@@ -11,10 +11,10 @@ import zlib
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import TaskRecord
 from sandgym.envs.grading.program_tests import ProgramTests
 from sandgym.tasktools.importers.columns import TEST_COLUMNS, Columns, Row, TableSurvey, parse_cell
-from sandgym.tasktools.importers.commands import make_heredoc
 
 FIELDS = {
     "id": ("task_id", "id", "question_id", "problem_id", "hash_id"),

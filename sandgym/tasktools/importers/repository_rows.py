@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import TaskRecord
 from sandgym.envs.grading.repository.change_filter import is_test_path
 from sandgym.envs.grading.repository.checkout import IMAGE_NAME, Checkout, make_apply_command
@@ -15,7 +16,6 @@ from sandgym.envs.grading.repository.patches import parse_patch
 from sandgym.providers.base import DEFAULT_WORKDIR
 from sandgym.tasktools.importers import swe_sets
 from sandgym.tasktools.importers.columns import Columns, Row, TableSurvey
-from sandgym.tasktools.importers.commands import make_heredoc
 from sandgym.tasktools.importers.swe_sets import Recipe
 
 FIELDS = {

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import SetHeader, TaskRecord
 from sandgym.envs.grading.pytest_suite import PYTEST, SuiteReport, run_suite
 from sandgym.errors import ConfigError, SandboxError, unwrap_exception_group
@@ -146,8 +147,6 @@ def _build_record(mutation: Mutation, source: str, report: SuiteReport, header: 
         lines.append(f"- {name}: {message}" if message and not reveals_bug else f"- {name}")
     if len(broken_tests) > MAX_FAILURES_SHOWN:
         lines.append(f"- and {len(broken_tests) - MAX_FAILURES_SHOWN} more")
-    escaped_line = re.sub(r"[\\/&]", r"\\\g<0>", mutation.before)
-    sed_script = f"{mutation.line}s/.*/{escaped_line}/"
     return TaskRecord(
         id=f"bug-{hashlib.sha256(repr(mutation).encode()).hexdigest()[:10]}",
         instruction=(
@@ -155,5 +154,15 @@ def _build_record(mutation: Mutation, source: str, report: SuiteReport, header: 
             f"Fix it in the existing source files; changes to tests do not count. To run the tests: {PYTEST}"
         ),
         files={mutation.path: mutation.apply(source)},
-        solution=shlex.join(["env", "LC_ALL=C", "sed", "-i", sed_script, f"./{mutation.path}"]),
+        solution=_write_solution(mutation),
     )
+
+
+def _write_solution(mutation: Mutation) -> str:
+    """Make the command that puts the line back. One with a quote in it goes in a heredoc, as a model can copy that."""
+    escaped_line = re.sub(r"[\\/&]", r"\\\g<0>", mutation.before)
+    script = f"{mutation.line}s/.*/{escaped_line}/"
+    sed = ["env", "LC_ALL=C", "sed", "-i"]
+    if "'" in script:
+        return make_heredoc(shlex.join([*sed, "-f", "-", f"./{mutation.path}"]), script)
+    return shlex.join([*sed, script, f"./{mutation.path}"])

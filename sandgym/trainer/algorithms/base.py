@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Literal
 
 from sandgym.records import Episode, Group, Trajectory
+from sandgym.trainer import losses
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from sandgym.trainer.config import TrainConfig
 
-Score = Literal["old_logprobs", "reference_logprobs", "values", "sequence_log_ratio"]
-"""Something that costs the learner an extra forward pass, and so is computed only on request."""
+Score = Literal["old_logprobs", "current_logprobs", "reference_logprobs", "teacher_logprobs", "values"]
+"""Something that costs an extra forward pass, and so is computed only on request."""
 
 
 @dataclass(frozen=True)
 class TrainingSequence:
-    """Tokens that share one reward and one advantage: an episode, or one span of a branched episode."""
+    """Tokens that share one reward: an episode, or one span of a branched episode."""
 
     trajectory: Trajectory
     reward: float
     advantage: float = 0.0
+    reply_advantages: Mapping[int, float] = field(default_factory=dict)
+    """By the index of a reply's segment: its tokens' advantage, in place of `advantage`."""
+    group: int = 0
+    """The index of its group in the batch, which the learner sets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,8 @@ class TokenData:
 
     sequence: Tensor
     """The index of the token's `TrainingSequence`."""
+    group: Tensor
+    """The index of that sequence's group."""
     rewards: Tensor
     advantages: Tensor
     sampler_logprobs: Tensor
@@ -43,24 +50,31 @@ class TokenData:
     old_logprobs: Tensor
     """The learner's, before the step's first update. In `prepare` they are NaN, unless they are a required score."""
     reference_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
     sequence_log_rho: Tensor | None = None
+    sequence_log_ratio: Tensor | None = None
+    """The mean of the current log-probs less the old ones over the token's sequence, which may span micro-batches."""
+    extra: Mapping[str, Tensor] = field(default_factory=dict)
+    """An algorithm's own columns."""
 
     def select(self, index: Tensor) -> TokenData:
         """Take the tokens at `index`."""
-        return replace(self, **{name: column[index] for name, column in vars(self).items() if column is not None})
+        columns = {name: column for name, column in vars(self).items() if column is not None and name != "extra"}
+        extra = {name: column[index] for name, column in self.extra.items()}
+        return replace(self, extra=extra, **{name: column[index] for name, column in columns.items()})
 
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One micro-batch. Each tensor is [tokens], and `logprobs` and `values` carry gradients."""
+    """One micro-batch. Each tensor is [tokens], and all but those in `tokens` carry gradients."""
 
     tokens: TokenData
     logprobs: Tensor
     values: Tensor | None = None
-    sequence_log_ratio: Tensor | None = None
-    """The mean of logprobs - old_logprobs over the token's whole sequence, which may span micro-batches."""
+    entropy: Tensor | None = None
+    """Of the whole distribution that the token was drawn from, if `loss.entropy` is set."""
 
 
 @dataclass(frozen=True)
@@ -78,15 +92,15 @@ class Algorithm(ABC):
 
     In each step the learner calls `select_episodes` and `assign_advantages` on each group, computes the
     `required_scores`, calls `prepare` on the whole batch, and then minimises `loss` a micro-batch at a time.
-    It adds the penalty of `loss.kl` itself.
+    It adds the terms of `loss.kl` and `loss.entropy` itself.
     """
 
-    unused_keys: ClassVar[tuple[str, ...]] = ()
+    unused_keys: tuple[str, ...] = ()
     """Config keys that would have no effect, and so are refused."""
-    min_group_size: ClassVar[int] = 1
-    supports_branching: ClassVar[bool] = False
-    is_supervised: ClassVar[bool] = False
-    """Whether it imitates the `demonstrations`. Tokens are then scored at temperature 1, with no log-prob guard."""
+    min_group_size: int = 1
+    supports_branching: bool = False
+    is_supervised: bool = False
+    """Whether it learns from `demonstrations`. Tokens are then scored at temperature 1, with no log-prob guard."""
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
@@ -94,6 +108,11 @@ class Algorithm(ABC):
     @property
     def required_scores(self) -> set[Score]:
         return set()
+
+    @property
+    def keeps_groups_whole(self) -> bool:
+        """Whether a group's sequences must all be in the same mini-batch."""
+        return self.config.loss.aggregation == "prompt-mean"
 
     def list_warnings(self) -> list[str]:
         """Describe each setting that is accepted, but cannot do what it says."""
@@ -111,9 +130,24 @@ class Algorithm(ABC):
         """Add whatever needs the whole batch and its scores, such as per-token advantages."""
         return tokens
 
+    def prepare_update(self, tokens: TokenData, logprobs: Tensor) -> TokenData:
+        """Add whatever needs the policy's `logprobs` as it is now, if `current_logprobs` is a required score.
+
+        It is called before each mini-batch, with the whole batch. Outside that, the log-probs are the old ones.
+        """
+        return tokens
+
     @abstractmethod
     def loss(self, inputs: LossInputs) -> LossOutputs:
-        """Compute each token's loss. The learner weights and sums them by `loss.aggregation`."""
+        """Compute each token's loss. The learner sums them, by the weights of `compute_loss_weights`."""
+
+    def compute_loss_weights(self, tokens: TokenData) -> Tensor:
+        """Compute the weight of each token of one mini-batch in its loss, by `loss.aggregation`."""
+        config = self.config.loss
+        aggregation = config.effective_aggregation
+        if aggregation == "prompt-mean":
+            return losses.aggregation_weights(tokens.group, "seq-mean-token-mean", config.norm_tokens)
+        return losses.aggregation_weights(tokens.sequence, aggregation, config.norm_tokens)
 
     def batch_metrics(self, tokens: TokenData) -> dict[str, float]:
         """Compute metrics of the whole batch that are not means over tokens."""

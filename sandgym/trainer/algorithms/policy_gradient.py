@@ -1,9 +1,16 @@
-"""The loss that GRPO and PPO share."""
+"""The loss that GRPO, PPO and distillation share."""
+
+from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sandgym.trainer import losses
 from sandgym.trainer.algorithms.base import Algorithm, LossInputs, LossOutputs, Score, TokenData
+from sandgym.trainer.custom_loss import call_policy_loss
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class PolicyGradient(Algorithm):
@@ -19,10 +26,12 @@ class PolicyGradient(Algorithm):
         if self.config.rho.level == "sequence":
             scores.add("old_logprobs")
         if self.config.loss.policy == "gspo":
-            scores.add("sequence_log_ratio")
+            scores.add("current_logprobs")
         return scores
 
     def list_warnings(self) -> list[str]:
+        if self.config.loss.has_custom_policy:
+            return []
         keys = [
             key for key in ("loss.policy", "loss.clip", "loss.clip_high", "ppo.value_clip") if self.config.changed(key)
         ]
@@ -38,6 +47,9 @@ class PolicyGradient(Algorithm):
             return tokens
         log_rho = losses.token_log_rho(tokens.old_logprobs, tokens.sampler_logprobs)
         return replace(tokens, sequence_log_rho=losses.sequence_sum(log_rho, tokens.sequence))
+
+    def prepare_update(self, tokens: TokenData, logprobs: Tensor) -> TokenData:
+        return replace(tokens, sequence_log_ratio=losses.sequence_mean(logprobs - tokens.old_logprobs, tokens.sequence))
 
     def loss(self, inputs: LossInputs) -> LossOutputs:
         tokens = inputs.tokens
@@ -56,12 +68,17 @@ class PolicyGradient(Algorithm):
 
     def _surrogate_loss(self, inputs: LossInputs) -> LossOutputs:
         config = self.config.loss
+        if config.has_custom_policy:
+            return call_policy_loss(config.policy, inputs)
         tokens = inputs.tokens
         low = config.clip
         high = config.clip_high or config.clip
+        if config.policy == "dppo":
+            loss, is_masked = losses.dppo_loss(inputs.logprobs, tokens.old_logprobs, tokens.advantages, low, high)
+            return LossOutputs(loss, {"clip_fraction": is_masked})
         if config.policy == "gspo":
-            assert inputs.sequence_log_ratio is not None
-            log_ratio = inputs.sequence_log_ratio
+            assert tokens.sequence_log_ratio is not None
+            log_ratio = tokens.sequence_log_ratio
             loss = losses.gspo_loss(inputs.logprobs, log_ratio, tokens.advantages, low, high)
         else:
             log_ratio = inputs.logprobs - tokens.old_logprobs

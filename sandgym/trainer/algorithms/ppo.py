@@ -11,7 +11,10 @@ from sandgym.trainer.algorithms.policy_gradient import PolicyGradient
 class PPO(PolicyGradient):
     """Policy gradient with GAE advantages, whitened over the batch, plus `ppo.value_weight` times the value loss."""
 
-    unused_keys = ("loss.advantage", "drop_groups_by")
+    unused_keys = (
+        "dpo", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
+        "loss.credit_discount",
+    )  # fmt: skip
 
     @property
     def required_scores(self) -> set[Score]:

@@ -5,15 +5,18 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from sandgym.errors import ConfigError, unwrap_exception_group
+from sandgym.policy import models
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engines.vllm import launch, nccl
 from sandgym.policy.engines.vllm.engine import VllmEngine
 from sandgym.policy.engines.vllm.replica import Replica
 from sandgym.policy.engines.vllm.transports import FolderTransport, LoraTransport, Transport
 from sandgym.policy.rendering.template import Template
+from sandgym.utils.aio import run_in_thread
 from sandgym.utils.owner import is_dead, owner_label
 
 SCRATCH_PREFIX = "sandgym-vllm-"
@@ -26,7 +29,10 @@ async def connect(
     """Connect to the user's servers or start new ones, check each against `requirements`, and yield their engine."""
     if requirements.sync == "nccl":
         nccl.check_host(requirements.device)
-    commands = [] if config.urls else launch.plan_servers(config, requirements)
+    commands = []
+    if not config.urls:
+        requirements = await run_in_thread(_make_model_loadable, requirements, scratch)
+        commands = launch.plan_servers(config, requirements)
     async with AsyncExitStack() as stack:
         replicas = [Replica(url, config) for url in config.urls]
 
@@ -48,6 +54,20 @@ async def connect(
         engine = VllmEngine(replicas, _make_transport(requirements, scratch), config, requirements, template)
         stack.push_async_callback(engine.close)
         yield engine
+
+
+def _make_model_loadable(requirements: launch.ServerRequirements, scratch: Path) -> launch.ServerRequirements:
+    """Have the servers load a copy of a model that is only an adapter, or that they would round.
+
+    vLLM rounds to the nearest, and so would drop most of what a float32 checkpoint has learned.
+    """
+    name = requirements.model
+    is_replaced_by_sync = requirements.sync in ("folder", "nccl")
+    is_rounded = not is_replaced_by_sync and models.needs_rounding(models.load_hf_config(name), requirements.dtype)
+    if not (is_rounded or models.find_adapter_base(name)):
+        return requirements
+    models.save_copy(name, requirements.dtype, scratch / "model")
+    return replace(requirements, model=str(scratch / "model"))
 
 
 def _make_transport(requirements: launch.ServerRequirements, scratch: Path) -> Transport:

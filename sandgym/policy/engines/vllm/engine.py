@@ -8,8 +8,9 @@ Requests wait while no replica is live and one is lost. The run stops when all a
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 import torch
 
@@ -19,14 +20,18 @@ from sandgym.policy.engine import Completion, Request
 from sandgym.policy.engines.http import ServerError
 from sandgym.policy.engines.vllm.launch import ServerRequirements
 from sandgym.policy.engines.vllm.replica import DEFAULT_VERSION_LABEL, Replica, ReplicaState, WrongVersion
+from sandgym.policy.engines.vllm.scoring import score_row
 from sandgym.policy.engines.vllm.transports import Transport
 from sandgym.policy.engines.vllm.watchdog import wait_for_stall
 from sandgym.policy.rendering.template import Template
 from sandgym.policy.weight_sync import Probe, Weights
+from sandgym.records import Row
 from sandgym.utils.processes import error_tail
 from sandgym.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 RELEASE_TIMEOUT_SECONDS = 10
 POLL_SECONDS = 1
@@ -65,10 +70,11 @@ class VllmEngine:
 
     async def generate(self, request: Request) -> Completion:
         """Sample a reply on the episode's replica. If that is lost meanwhile, the request is sent once more."""
-        try:
-            return await self._generate_once(request)
-        except _ReplicaLost:
-            return await self._generate_once(request)
+        return await self._send(request.episode, lambda replica: replica.generate(request))
+
+    async def score(self, row: Row, temperature: float) -> list[float]:
+        """Compute the log-probs of a row's sampled tokens, as a teacher does."""
+        return await self._send(hash(row.ids), lambda replica: score_row(replica, row, temperature))
 
     async def sync(self, weights: Weights, version: int, probe: Probe) -> float:
         """Load the weights on every replica, and return the largest gap on `probe`. See `Sampler.sync`."""
@@ -106,13 +112,19 @@ class VllmEngine:
         for replica in self.replicas:
             await self._release(replica)
 
-    async def _generate_once(self, request: Request) -> Completion:
+    async def _send(self, episode: int, call: Callable[[Replica], Awaitable[T]]) -> T:
+        try:
+            return await self._send_once(episode, call)
+        except _ReplicaLost:
+            return await self._send_once(episode, call)
+
+    async def _send_once(self, episode: int, call: Callable[[Replica], Awaitable[T]]) -> T:
         await self._wait_until(self._can_sample)
         # Rendezvous hashing keeps an episode with its cache, and moves only a lost replica's episodes.
-        replica = max(self._list("live"), key=lambda replica: derive_seed(request.episode, replica.url))
+        replica = max(self._list("live"), key=lambda replica: derive_seed(episode, replica.url))
         replica.request_count += 1
         try:
-            completion = await replica.generate(request)
+            result = await call(replica)
         except ServerError as error:
             if not await _has_failed(replica, error):  # the fault is this request's, so only its episode aborts
                 raise
@@ -123,7 +135,7 @@ class VllmEngine:
             self._changed.set()
         replica.restarts = 0
         replica.failed_requests = 0
-        return completion
+        return result
 
     async def _sync_replica(self, replica: Replica) -> None:
         try:

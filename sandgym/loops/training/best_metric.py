@@ -1,0 +1,42 @@
+"""Following the metric that `keep_best` names."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from sandgym.errors import RunError
+from sandgym.utils.settings import flatten_keys
+
+MINIMISED_SUFFIXES = "loss", "kl"
+
+
+class BestMetric:
+    """Tells when a line of metrics is the best so far. `best_line` is that of an earlier best checkpoint."""
+
+    def __init__(self, setting: str, best_line: Mapping[str, Any]) -> None:
+        self._name = setting.removeprefix("-")
+        is_minimised = setting.startswith("-") or self._name.endswith(MINIMISED_SUFFIXES)
+        self._sign = -1 if is_minimised else 1
+        self._best = self._read(best_line)
+
+    def update(self, line: Mapping[str, Any]) -> bool:
+        """Return whether `line` beats all before it. A tie does not."""
+        value = self._read(line)
+        if value is None or (self._best is not None and value <= self._best):
+            return False
+        self._best = value
+        return True
+
+    def check_name(self, line: Mapping[str, Any]) -> None:
+        """Raise RunError if no line has had the metric, and this one should have."""
+        should_have_it = "eval_success" in line if self._name.startswith("eval_") else line.get("trained_tokens")
+        if self._best is None and should_have_it:
+            names = [name for name, value in flatten_keys(line).items() if isinstance(value, int | float)]
+            closest = ", ".join(difflib.get_close_matches(self._name, names, cutoff=0))
+            raise RunError(
+                f"keep_best: no metric is named {self._name}, and the closest are {closest}; --resume goes on"
+            )
+
+    def _read(self, line: Mapping[str, Any]) -> float | None:
+        value = flatten_keys(line).get(self._name)
+        return self._sign * value if isinstance(value, int | float) else None
