@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 
 from sandgym.agents import MIX
 from sandgym.envs.datasets.sources import Sources
-from sandgym.plugins import Choice
+from sandgym.plugins import Choice, PluginName
 from sandgym.policy.config import EmbeddedConfig, EngineConfig, VllmConfig
 from sandgym.runs.checkpoints import CheckpointPart
 from sandgym.utils.settings import Settings, expand_shorthand, one_or_more
@@ -18,7 +18,7 @@ DEFAULT_EVAL_COUNT = 64
 class AgentChoice(Choice):
     """An agent's name and its options."""
 
-    name: str = "bash"
+    name: PluginName = "bash"
 
     @model_validator(mode="before")
     @classmethod

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sandgym import Message
 from sandgym.envs.clock import Clock
 from sandgym.envs.limits import Limits
-from sandgym.loops.rollout.demonstrations import list_finished_replies
 from sandgym.policy.rendering.reasoning import REASONING_MARKERS, split_reasoning
+from sandgym.policy.teacher_forcing import read_replies
 from sandgym.records import Segment, Trajectory
 
 ANALYSIS = "<|channel|>analysis<|message|>"
@@ -97,4 +97,4 @@ def test_a_reply_that_ended_in_mid_thought_is_no_demonstration():
     for text in ("```bash\nrm x\n```", "a</think>b"):
         segments.append(Segment(len(segments) - 1 if segments else None, (), "assistant\n<think>\n"))
         segments.append(Segment(len(segments) - 1, (), text, logprobs=()))
-    assert list_finished_replies(Trajectory(tuple(segments))) == ["a</think>b"]
+    assert [reply.message.content for reply in read_replies(Trajectory(tuple(segments))) if not reply.cut] == ["b"]

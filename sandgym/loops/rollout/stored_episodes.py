@@ -102,8 +102,8 @@ class StoredEpisodes:
         if not self._has_same_agent:
             return "the agent or its options differ from this run's"
         instructions = [redact(step.instruction) for step in task.steps]
-        if redact(list(episode.instructions)) != instructions or episode.task_digest not in ("", task.digest()):
-            return "the task has changed"
+        if redact(list(episode.instructions)) != instructions:
+            return "the task's instructions have changed"
         if len(episode.turns) > self._config.limits.turns_for(task) * len(episode.step_rewards or [0]):
             return "it took more turns than this run allows"
         return ""

@@ -81,7 +81,7 @@ def test_a_step_short_of_useful_groups_says_so(tiny_folder, caplog):
     caplog.set_level("INFO")
     line = sandgym.train(tiny_config(tiny_folder, tasks="hello", steps=1, group_size=2, max_refills=2)).metrics()[1]
     assert (line["groups_dropped"], line["trained_tokens"]) == (3, 0) and line["logprob_gap"] < 1e-4
-    assert "only 0 of 3 groups have anything to train on" in caplog.text
+    assert "step 1 trains nothing, as none of its episodes was solved" in caplog.text
 
 
 def test_a_sync_that_leaves_old_weights_stops_the_run(tiny_folder, monkeypatch):
