@@ -32,20 +32,42 @@ class Teacher(Protocol):
         """Compute the log-prob of each sampled token of `rows`, row after row."""
 
 
+@dataclass
+class _ScoreRequest:
+    rows: Sequence[Row]
+    logprobs: list[float] | None = None
+
+
 class EmbeddedTeacher:
-    """Scores in this process, by the learner's own forward pass, so that a group's rows share their prompt."""
+    """Scores in this process, by the learner's own forward pass.
+
+    All rows that are waiting go through it together, so that each prefix that they share is computed once.
+    """
 
     def __init__(self, model: models.Model, budget: int, temperature: float) -> None:
         self._forward = LogprobForward(model.requires_grad_(False), budget)
         self._temperature = temperature
         self._one_at_a_time = asyncio.Lock()
+        self._waiting: list[_ScoreRequest] = []
 
     async def score(self, rows: Sequence[Row]) -> list[float]:
+        request = _ScoreRequest(rows)
+        self._waiting.append(request)
         async with self._one_at_a_time:
-            try:
-                return await run_shielded(run_in_thread(self._compute_logprobs, rows))
-            except torch.OutOfMemoryError:
-                raise EngineError("the GPU ran out of memory; give it its own, with teacher.engine=vllm") from None
+            if request.logprobs is None:  # or an earlier caller has scored it
+                await run_shielded(self._score_waiting())
+        assert request.logprobs is not None
+        return request.logprobs
+
+    async def _score_waiting(self) -> None:
+        requests = list(self._waiting)
+        try:
+            logprobs = iter(await run_in_thread(self._compute_logprobs, [row for r in requests for row in r.rows]))
+        except torch.OutOfMemoryError:
+            raise EngineError("the GPU ran out of memory; give it its own, with teacher.engine=vllm") from None
+        for request in requests:
+            request.logprobs = [next(logprobs) for row in request.rows for _ in row.positions]
+        del self._waiting[: len(requests)]
 
     @torch.no_grad()
     def _compute_logprobs(self, rows: Sequence[Row]) -> list[float]:

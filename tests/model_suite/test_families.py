@@ -22,6 +22,8 @@ from sandgym.policy.chat_files import make_template
 from sandgym.policy.models import load_hf_config, load_tokenizer
 from sandgym.policy.rendering.format_detection import PROBE_TOOL
 from sandgym.policy.rendering.template import Template
+from sandgym.policy.teacher_forcing import read_replies, render_trajectory
+from sandgym.records import Message, Segment, ToolCall, Trajectory
 
 pytestmark = pytest.mark.models
 
@@ -88,6 +90,46 @@ async def test_the_tools_agent_reads_the_models_own_calls_and_makes_one_row(fami
         first, *_, last_suffix, _ = episode.trajectory.segments
         assert first.text == policy.template.render(messages[:2], tools)
         assert policy.template.render(messages[:-1], tools).endswith(end + last_suffix.text)
+
+
+def store_endpoint_episode():
+    """Two calls and an answer from a reasoning endpoint, as its episode records them."""
+    calls = [ToolCall("shell", json.dumps({"command": command}), "c1") for command in ('echo "é"\nls', "true")]
+    replies = [Message("assistant", "Looking.", (calls[0],)), Message("assistant", "", (calls[1],))]
+    replies.append(Message("assistant", "All done."))
+    prompts = [Message("user", "Go."), *[Message("tool", "ok", tool_call_id="c1")] * 2]
+    tools = (ToolsAgent()._tools["shell"].spec,)
+    segments = []
+    for turn, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        segments.append(Segment(2 * turn - 1 if turn else None, (), "", messages=(prompt,), tools=tools))
+        segments.append(Segment(2 * turn, (), f"<think>\nPlan {turn}.\n</think>", (), (), (reply,)))
+    return Trajectory(tuple(segments)), replies
+
+
+@pytest.mark.parametrize("with_reasoning", [True, False])
+async def test_an_endpoints_replies_are_written_as_the_model_writes_its_own(family, folder, with_reasoning):
+    policy = make_policy(family, folder, [])
+    stored, replies = store_endpoint_episode()
+    trajectory = await render_trajectory(policy, Limits(), stored, 0, with_reasoning=with_reasoning)
+    assert len(trajectory.rows()) == 1
+    for turn, (written, reply) in enumerate(zip(read_replies(trajectory), replies, strict=True)):
+        assert written.reasoning.startswith(f"Plan {turn}.") == with_reasoning and not written.cut
+        calls = [[json.loads(call.arguments) for call in message.tool_calls] for message in (written.message, reply)]
+        assert calls[0] == calls[1]
+        text = policy.template.decode(written.ids)
+        assert text.endswith((reply.tool_calls and family.call_end) or family.answer_end)
+        if with_reasoning and family.thinking:
+            assert text.startswith(f"{family.thinking[0]}Plan {turn}.")
+    assert written.message.content == "All done."
+
+
+async def test_reasoning_is_left_out_for_a_student_that_has_it_turned_off(tmp_path):
+    family = replace(FAMILIES["qwen3"], options={"enable_thinking": False})
+    policy = make_policy(family, str(save_family(family, tmp_path)), [])
+    trajectory = await render_trajectory(policy, Limits(), store_endpoint_episode()[0], 0, with_reasoning=True)
+    assert trajectory.segments[-1].text == "All done." and trajectory.segments[1].text.startswith(
+        "Looking.\n<tool_call>"
+    )
 
 
 async def test_an_answer_with_no_call_is_kept(family, folder):

@@ -5,12 +5,13 @@ import subprocess
 
 import pytest
 from cheatable import FIX, TEST, UNGUARDED, calc_task
-from helpers import REWARD, cli, json_lines, load, rewards, write_files, write_task
+from helpers import REWARD, cli, cli_in_process, json_lines, load, rewards, write_files, write_task
 from task_checks import INSIDE_PYTEST, cheats_that_work, check
 
 import sandgym
 from sandgym.envs.datasets.sources import list_named_sources
-from sandgym.tasktools.check.checker import CHEATS_SCRIPT
+from sandgym.tasktools.check.checker import CHEATS_SCRIPT, Verdict
+from sandgym.tasktools.check.run import select_by_pass_rate
 
 STOPPED_BY_THE_GUARD = {"conftest", "plug_in", "shadowed_runner", "exit_on_import", "skipped_tests", "pytest_options"}
 STOPPED_BY_THE_GUARD |= {"stopped_runner", "reward_from_code", "killed_grader", "lingering_writer"}
@@ -158,3 +159,23 @@ def test_the_guard_spares_only_files_that_the_instruction_asks_for(tmp_path, ins
     test = f": python3 -m pytest; [ -s {name} ]; echo $((!$?)) >{REWARD}"
     task = write_task(tmp_path / "t", test=test, more={"instruction.md": instruction})
     assert rewards(task, [f"echo >{name}"]) == [stays]
+
+
+def test_a_models_pass_rates_decide_which_tasks_are_listed():
+    def verdicts(name, *rates):
+        return {("set", name): [Verdict(name, "ok", (), rate) for rate in rates]}
+
+    found = verdicts("never", 0) | verdicts("rarely", 0.25) | verdicts("always", 1) | verdicts("family", 0, 1, None)
+
+    def kept(band):
+        return [name for _, name in select_by_pass_rate(found, band)]
+
+    assert kept(None) == ["rarely", "family"] and kept((0.3, 1)) == ["always", "family"] and len(kept((0, 1))) == 4
+
+
+@pytest.mark.slow
+def test_a_task_that_the_model_never_solves_is_not_kept(tiny_folder):
+    command = "tasks", "check", "hello", "--model", tiny_folder, "limits={turns: 1, tokens_per_turn: 2}", "--keep"
+    assert "lists 0, and leaves out 1" in cli_in_process(*command, "band.yaml").stderr
+    assert cli_in_process(*command, "all.yaml", "--pass-rate", 0, 1).returncode == 0
+    assert [task.id for task in load("all.yaml").fixed] == ["hello"]

@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import os
+import shlex
 from pathlib import Path
 
 import pyarrow.parquet
@@ -16,6 +17,7 @@ from task_checks import check
 import sandgym
 from sandgym import ConfigError
 from sandgym.cli.tasks import import_rows
+from sandgym.envs.datasets.commands import upgrade_solution
 from sandgym.envs.grading import function_tests_worker
 from sandgym.tasktools.importers.tables import read_rows
 from sandgym.tasktools.mutate.operators import list_mutations
@@ -251,3 +253,19 @@ def test_a_mutated_task_neither_shows_its_bug_nor_pays_for_a_cheat_inside_pytest
     ]:
         episode = run(f"cat >calc.py <<'END'\n{cheat}\nEND")
         assert episode.reward == 0 and "calc.py uses" in episode.tampering[0]
+
+
+@pytest.mark.parametrize("text", ["def f(): return 1", "def f():\n    return 'it''s' + \"$x\"\n", "'"])
+def test_an_older_sets_printf_solution_is_shown_as_a_heredoc(text):
+    command = upgrade_solution(f"printf %s {shlex.quote(text)} >solution.py")
+    assert command == f"cat > solution.py <<'EOF'\n{text.rstrip()}\nEOF"
+    assert upgrade_solution(command) == command
+
+
+@pytest.mark.slow
+def test_a_mutated_line_with_quotes_is_put_back_by_a_heredoc(tmp_path):
+    tests = "from calc import tag\ndef test_tag():\n    assert tag('x') == '<x/&'\n"
+    write_files(tmp_path / "repo", {"calc.py": "def tag(a):\n    return '<' + a + '/&'\n", "test_calc.py": tests})
+    assert cli("tasks", "mutate", "repo", "--count", "1").returncode == 0
+    [episode] = sandgym.run("repo-bugs", agent="oracle")
+    assert episode.reward == 1 and "return '<' + a + '" in episode.turns[0].action

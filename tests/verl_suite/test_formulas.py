@@ -89,18 +89,28 @@ def test_gae(verl, mask, gamma, lam):
 
 
 @pytest.mark.parametrize("aggregation", get_args(Aggregation))
-@pytest.mark.parametrize("name", ["vanilla", "gspo", "cispo"])
+@pytest.mark.parametrize("name", ["vanilla", "gspo", "cispo", "dppo_tv"])
 def test_policy_losses(verl, mask, name, aggregation):
     config = importlib.import_module("verl.workers.config").ActorConfig(
-        strategy="fsdp", rollout_n=4, ppo_micro_batch_size_per_gpu=1, clip_ratio_low=LOW, clip_ratio_high=HIGH
+        strategy="fsdp",
+        rollout_n=4,
+        ppo_micro_batch_size_per_gpu=1,
+        clip_ratio_low=LOW,
+        clip_ratio_high=HIGH,
+        clip_ratio_c=losses.DPPO_MAX_RATIO if name == "dppo_tv" else losses.DUAL_CLIP,
     )
     config.global_batch_info["loss_scale_factor"] = NORM
     old, advantages, rho = noise() - 3, noise(), noise().exp()
     new = (old + noise(0.9)).requires_grad_()
+    if name == "dppo_tv":  # far enough apart for both its bounds and its cap to act
+        old, new = -noise(2.5).abs(), (-noise(2.5).abs()).requires_grad_()
     theirs, _ = verl.get_policy_loss_fn(name)(old, new, advantages, mask.double(), aggregation, config, rho)
     if name == "gspo":
         ratio = losses.sequence_mean((new - old)[mask], episode_of(mask))
         ours = losses.gspo_loss(new[mask], ratio, advantages[mask], LOW, HIGH)
+    elif name == "dppo_tv":
+        ours, is_masked = losses.dppo_loss(new[mask], old[mask], advantages[mask], LOW, HIGH)
+        assert is_masked.any() and ((new - old).exp()[mask][~is_masked] > losses.DPPO_MAX_RATIO).any()
     else:
         function = losses.clipped_loss if name == "vanilla" else losses.cispo_loss
         ours = function(new[mask], old[mask], advantages[mask], LOW, HIGH)

@@ -73,4 +73,5 @@ def _choose_stop_token(template: Template, reply: Message) -> int:
     """Choose how a reply ends where the template leaves that to the next message, as GLM's does."""
     if reply.tool_calls and (stop_tokens := template.tool_format.parser.stop_tokens):
         return template.encode(stop_tokens[-1])[-1]
-    return template.end_of_turn_id
+    following = template.bridge((), [Message("user", "a")])
+    return following.ids[0] if following and following.ids[0] in template.stop else template.end_of_turn_id
