@@ -47,7 +47,7 @@ def measure_dpo(scratch: Path) -> None:
 def measure_distillation(scratch: Path) -> None:
     teacher = sandgym.train("demo", eval={"enabled": False}, checkpoint_every=0, out=scratch / "teacher").checkpoint()
     until_target = COMMON | {"eval_every": 2, "callbacks": stop_at_target, "seed": 1}
-    distill = {"algorithm": "distill", "teacher": teacher, "group_size": 1, "groups_per_step": 10}
+    distill = {"algorithm": "distill", "teacher": teacher, "group_size": 1, "groups_per_step": 20}
     print_row("Distillation", sandgym.train("demo", **until_target | distill, out=scratch / "student"))
     print_row("GRPO", sandgym.train("demo", **until_target, out=scratch / "grpo"))
 

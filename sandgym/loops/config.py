@@ -187,6 +187,10 @@ class Config(TrainConfig):
             raise ValueError(f"sft_steps: a warm start cannot come before {self.algorithm}; give it a run of its own")
         if self.uses_demonstrations and algorithm.min_group_size > 1 and not self.demonstrations.is_stored_run:
             raise ValueError(f"demonstrations: {self.algorithm} compares episodes; give a run's folder, or policy")
+        if (self.demonstrations.per_task or math.inf) < self.phases[0].make_algorithm().min_group_size:
+            raise ValueError(f"demonstrations.per_task: {self.algorithm} compares episodes, so it needs 2 or more")
+        if self.uses_demonstrations and self.keep_best in ("success", "reward_mean", "task_reward_mean"):
+            raise ValueError(f"keep_best: {self.keep_best} is that of the demonstrations; use eval_{self.keep_best}")
         if self.uses_demonstrations and self.curriculum:
             raise ValueError("curriculum: it goes by the policy's pass rates, and this run trains on demonstrations")
         # With `sft_steps=0` over a config that has a warm start, its other keys are only warned of.

@@ -46,9 +46,15 @@ def find_run_to_resume(out: Path | None, resume: bool, command: str) -> RunFolde
     return folder
 
 
+def load_stored_config(folder: RunFolder, config: Config) -> Config:
+    """Load the config of the run that `config` resumes. An algorithm that was a Python object is taken from that."""
+    is_same_algorithm = folder.read_config().get("algorithm") == config.algorithm
+    return load_config(folder.config_path, {"algorithm": config.algorithm} if is_same_algorithm else {})
+
+
 def check_config_changes(folder: RunFolder, config: Config, also_fixed: Collection[str] = ()) -> None:
     """Raise ConfigError if `config` differs from the stored one in a key that a resume may not change."""
-    stored = load_config(folder.config_path, {})
+    stored = load_stored_config(folder, config)
     old = _list_settings(stored)
     new = _list_settings(config)
     changes = {

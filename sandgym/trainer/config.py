@@ -4,7 +4,16 @@ import inspect
 from collections.abc import Collection
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from sandgym import plugins
 from sandgym.plugins import PluginName
@@ -215,6 +224,11 @@ class DemonstrationsConfig(Settings):
         if self.source == "oracle" and self.per_task:
             raise ValueError("per_task: the oracle has only one solution for each task")
         return self
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Write a bare source, if no other key is set."""
+        return self.source if self == DemonstrationsConfig(source=self.source) else serialize(self)
 
     @property
     def is_stored_run(self) -> bool:

@@ -13,7 +13,6 @@ from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
 from sandgym.records import Episode, Group, Trajectory
 from sandgym.runs.folder import RunFolder, remove_secrets
-from sandgym.utils.redaction import redact
 from sandgym.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -101,9 +100,8 @@ class StoredEpisodes:
             return "demonstrations.replay is set"
         if not self._has_same_agent:
             return "the agent or its options differ from this run's"
-        instructions = [redact(step.instruction) for step in task.steps]
-        if redact(list(episode.instructions)) != instructions:
-            return "the task's instructions have changed"
+        if episode.task_digest != task.digest():  # older runs have none
+            return "the task may have changed: its content or its path is not the recorded one"
         if len(episode.turns) > self._config.limits.turns_for(task) * len(episode.step_rewards or [0]):
             return "it took more turns than this run allows"
         return ""

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from sandgym.envs.datasets.sources import list_amounts
 from sandgym.errors import ConfigError
-from sandgym.loops.config import Config, load_config
+from sandgym.loops.config import Config
+from sandgym.loops.resume import load_stored_config
 from sandgym.loops.training.data import TrainingData
 from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import CheckpointPart, Cursor, Manifest, Progress
@@ -120,7 +121,7 @@ def find_starting_checkpoint(
     start = StartingCheckpoint(source, manifest, parts or all_parts)
     stored_digest = start.progress.cursor.tasks
     if "cursor" in start.parts and stored_digest != data.digest():
-        earlier_config = load_config(resumed.config_path, {}) if resumed else config
+        earlier_config = load_stored_config(resumed, config) if resumed else config
         if stored_digest != data.digest(list_amounts(earlier_config.tasks)):
             raise ConfigError(f"tasks: they or the seed differ from those behind {source}; {RESTORE_HINT}")
     if start.progress.step > last_step:
@@ -142,7 +143,7 @@ def continue_cursor(cursor: Cursor, data: TrainingData) -> Cursor:
 def reopen_run(folder: RunFolder, config: Config, step: int) -> None:
     """Get a run folder ready to go on from `step`: store the new config, keep the old, and unmark `final`."""
     stored = folder.config_path
-    if load_config(stored, {}) != config:
+    if load_stored_config(folder, config) != config:
         (folder.path / "undone").mkdir(exist_ok=True)
         backups = (folder.path / f"undone/config-{number}.yaml" for number in count(1))
         shutil.copy(stored, next(backup for backup in backups if not backup.exists()))
@@ -150,16 +151,18 @@ def reopen_run(folder: RunFolder, config: Config, step: int) -> None:
     checkpoints.prune(folder.path / "checkpoints", keep=None)
     final = folder.checkpoint()
     if final.exists() and step < config.steps:
-        final.rename(final.with_name(f"step-{step:06}"))
+        numbered = final.with_name(f"step-{step:06}")
+        if numbered.exists():  # a kill came as `final` took its place
+            checkpoints.remove(numbered)
+        final.rename(numbered)
 
 
-def rewind_run(folder: RunFolder, config: Config, progress: Progress) -> bool:
-    """Move the records from after `progress` to undone/. It is safe to interrupt.
+def rewind_run(folder: RunFolder, config: Config, progress: Progress, new_cursor: Cursor) -> bool:
+    """Move the records from after `progress` to undone/, to go on from `new_cursor`. It is safe to interrupt.
 
     Returns whether the metrics of `progress.step` are complete. If they lack an evaluation that is due, they go too.
     """
     step = progress.step
-    reopen_run(folder, config, step)
     line = next((line for line in folder.metrics() if line["step"] == step), None)
     was_evaluated = line is not None and "eval_success" in line
     is_complete = was_evaluated or (line is not None and not config.should_evaluate(step))
@@ -173,4 +176,8 @@ def rewind_run(folder: RunFolder, config: Config, progress: Progress) -> bool:
 
     folder.archive_lines("metrics.jsonl", lambda line: line["step"] <= last_kept_line)
     folder.archive_lines("episodes.jsonl", keeps_episode)
+    # In this order: until the checkpoint has a cursor for new task weights, only the old config explains its own.
+    if new_cursor != progress.cursor and folder.checkpoint(step).exists():
+        checkpoints.replace_cursor(folder.checkpoint(step), new_cursor)
+    reopen_run(folder, config, step)
     return is_complete

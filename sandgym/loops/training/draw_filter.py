@@ -33,6 +33,7 @@ class DrawFilter:
         self._tasks = tasks
         is_policys_own = not config.uses_demonstrations  # a demonstration says nothing of the policy's pass rate
         self._draws_by_pass_rate = config.draw_by_pass_rate and is_policys_own
+        self._earlier_curriculum = cursor.curriculum  # which a phase without one passes on
         self._curriculum = None
         if config.curriculum and is_policys_own:
             self._curriculum = Curriculum(config.curriculum, cursor.curriculum)
@@ -42,8 +43,12 @@ class DrawFilter:
 
     def add_state(self, cursor: Cursor) -> Cursor:
         """Copy `cursor`, with what a resumed run needs to keep the same draws."""
-        cursor = replace(cursor, pass_rates=dict(self._pass_rates), task_weights=dict(self._task_weights))
-        return replace(cursor, curriculum=self._curriculum.state) if self._curriculum else cursor
+        return replace(
+            cursor,
+            pass_rates=dict(self._pass_rates),
+            task_weights=dict(self._task_weights),
+            curriculum=self._curriculum.state if self._curriculum else self._earlier_curriculum,
+        )
 
     def metrics(self) -> dict[str, int]:
         return self._curriculum.metrics() if self._curriculum else {}

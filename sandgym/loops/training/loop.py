@@ -193,7 +193,7 @@ class TrainingLoop:
             await run_shielded(run_in_thread(self.checkpoints.save_best, progress))
         self._metrics_written = True  # first, since a callback can fail after the line is written
         self.callback.on_metrics(line)
-        if self.best_metric and self._step not in range(1, self.config.sft_steps + 1):
+        if self.best_metric:
             self.best_metric.check_name(line)
         await self.user_callbacks.call(line, self.training_run)
         await self._apply_task_weights()
@@ -204,7 +204,7 @@ class TrainingLoop:
         if weights == self._scheduler.cursor.task_weights:
             return
         self._scheduler.draw_filter.set_task_weights(weights)
-        if self._step == 0 or self.config.should_save(self._step):
+        if self._step == 0 or self.training_run.folder.checkpoint(self._step).exists():
             await run_shielded(self._save(is_final=self._step == self.config.steps))
 
     async def _evaluate(self) -> dict[str, Any]:

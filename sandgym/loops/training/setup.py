@@ -27,7 +27,7 @@ from sandgym.loops.training.data import prepare_training_data
 from sandgym.loops.training.empty_batches import EmptyBatchMonitor
 from sandgym.loops.training.user_callbacks import TrainingRun, UserCallbacks
 from sandgym.providers.quota import Quota
-from sandgym.runs.checkpoints import Progress, check_model_weights, read_manifest, replace_cursor
+from sandgym.runs.checkpoints import Progress, check_model_weights, read_manifest
 from sandgym.runs.folder import RunFolder
 from sandgym.trainer.advantages import check_estimator
 from sandgym.trainer.custom_loss import try_policy_loss
@@ -79,9 +79,7 @@ async def train_embedded(
 
         if folder:
             log.info("resuming %s at step %d", folder.path, start.step)
-            metrics_written = rewind_run(folder, config, stored)
-            if start.cursor != stored.cursor and folder.checkpoint(start.step).exists():  # the weights have changed
-                replace_cursor(folder.checkpoint(start.step), start.cursor)
+            metrics_written = rewind_run(folder, config, stored, start.cursor)
         else:
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "train"))
             metrics_written = False
@@ -146,7 +144,7 @@ def _follow_best_metric(config: Config, folder: RunFolder) -> BestMetric | None:
     if not config.keep_best:
         return None
     best = folder.best_checkpoint
-    return BestMetric(config.keep_best, read_manifest(best).progress.metrics if best.exists() else {})
+    return BestMetric(config.keep_best, read_manifest(best).progress.metrics if best.exists() else {}, config.sft_steps)
 
 
 def _make_learner(

@@ -62,11 +62,13 @@ def _write_with_reasoning(template: Template, reply: Message) -> str:
             if with_reasoning.startswith(prompt) and REASONING in with_reasoning:
                 return with_reasoning.removeprefix(prompt)
 
-    # The template shows no reasoning in a history, or has no format for it.
-    marker = find_open_marker(prompt)
-    opening = "" if marker else "<think>\n"
-    answer = template.extract_answer(prompt, conversation)
-    return f"{opening}{REASONING}\n{REASONING_MARKERS[marker or '<think>']}\n\n{answer}"
+    # The template does not show this reply's reasoning in a history, or has no format for it.
+    open_marker = find_open_marker(prompt)
+    source = str(template.tokenizer.chat_template)
+    marker = open_marker or next((marker for marker in REASONING_MARKERS if marker in source), "<think>")
+    opening = "" if open_marker else f"{marker}\n"
+    closing = REASONING_MARKERS[marker] + ("\n\n" if marker == "<think>" else "")
+    return f"{opening}{REASONING}\n{closing}{template.extract_answer(prompt, conversation)}"
 
 
 def _choose_stop_token(template: Template, reply: Message) -> int:

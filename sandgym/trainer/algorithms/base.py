@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 Score = Literal["old_logprobs", "current_logprobs", "reference_logprobs", "teacher_logprobs", "values"]
 """Something that costs an extra forward pass, and so is computed only on request."""
 
+BUILT_IN_KEYS = (
+    "ppo", "rho", "dpo", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
+    "loss.credit_discount", "loss.policy", "loss.clip", "loss.clip_high",
+)  # fmt: skip
+"""The config keys that only some built-in algorithms read, and not the learner."""
+
 
 @dataclass(frozen=True)
 class TrainingSequence:
@@ -116,7 +122,8 @@ class Algorithm(ABC):
 
     def list_warnings(self) -> list[str]:
         """Describe each setting that is accepted, but cannot do what it says."""
-        return []
+        keys = [key for key in BUILT_IN_KEYS if self.config.changed(key)]
+        return [f"{', '.join(keys)}: no effect, unless {type(self).__name__} reads it from its config"] if keys else []
 
     def select_episodes(self, group: Group) -> list[Episode]:
         """Choose the episodes to train on. If there are none, the scheduler may draw another group."""

@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sandgym.records import Episode, Group
-from sandgym.trainer.algorithms.base import Algorithm, LossInputs, LossOutputs, Score, TokenData, TrainingSequence
+from sandgym.trainer.algorithms.base import (
+    BUILT_IN_KEYS,
+    Algorithm,
+    LossInputs,
+    LossOutputs,
+    Score,
+    TokenData,
+    TrainingSequence,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,11 +41,7 @@ class DPO(Algorithm):
     for the loser. One pass without gradients fixes those, so that a pair need not share a micro-batch.
     """
 
-    unused_keys = (
-        "ppo", "rho", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
-        "loss.credit_discount", "loss.policy", "loss.clip", "loss.clip_high", "loss.aggregation", "loss.kl",
-        "loss.entropy",
-    )  # fmt: skip
+    unused_keys = (*(key for key in BUILT_IN_KEYS if key != "dpo"), "loss.aggregation", "loss.kl", "loss.entropy")
     min_group_size = 2
     is_supervised = True
 
@@ -48,6 +52,9 @@ class DPO(Algorithm):
     @property
     def keeps_groups_whole(self) -> bool:
         return True
+
+    def list_warnings(self) -> list[str]:
+        return []
 
     def select_episodes(self, group: Group) -> list[Episode]:
         """Take the graded episodes if their rewards differ. Where there are too many, take the best and the worst."""

@@ -1,16 +1,13 @@
 """Supervised fine-tuning on solved episodes."""
 
 from sandgym.records import Episode, Group
-from sandgym.trainer.algorithms.base import Algorithm, LossInputs, LossOutputs
+from sandgym.trainer.algorithms.base import BUILT_IN_KEYS, Algorithm, LossInputs, LossOutputs
 
 
 class SFT(Algorithm):
     """Minimises the cross-entropy of the replies: -log pi."""
 
-    unused_keys = (
-        "ppo", "rho", "dpo", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
-        "loss.credit_discount", "loss.policy", "loss.clip", "loss.clip_high", "loss.entropy",
-    )  # fmt: skip
+    unused_keys = (*BUILT_IN_KEYS, "loss.entropy")
     is_supervised = True
 
     def select_episodes(self, group: Group) -> list[Episode]:

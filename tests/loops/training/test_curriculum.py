@@ -63,6 +63,15 @@ def test_a_resume_draws_what_an_unbroken_run_would(stop):
     assert before + simulate(mixed, range(stop + 1, 13), cursor, return_every=5)[0] == unbroken
 
 
+def test_a_warm_start_passes_the_curriculums_state_on():
+    _, cursor = simulate(mixed, range(1, 4))
+    warm_start = load_config({"tasks": mixed, "curriculum": {}, "sft_steps": 1}, {}).phases[0]
+    assert (
+        cursor.curriculum.retired
+        and DrawFilter(warm_start, load(mixed), cursor).add_state(Cursor(next=cursor.next)) == cursor
+    )
+
+
 def test_when_all_are_retired_some_come_back_with_a_warning(caplog):
     drawn, _ = simulate([FIXED[0], FIXED[2]], range(1, 7), return_share=0)
     assert {name for step in drawn[2:] for name in step} == {"easy", "hard"}

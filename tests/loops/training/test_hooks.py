@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import sandgym
 from sandgym import ConfigError, RunError, RunFolder, StopTraining, Task
 from sandgym.loops.config import load_config
+from sandgym.loops.training.best_metric import BestMetric
 from sandgym.runs.checkpoints import read_manifest
 
 SMALL = {"group_size": 4, "eval": {"count": 1}, "eval_every": 0, "checkpoint_every": 0}
@@ -36,6 +37,7 @@ def stop_at(metrics, step):
 
 
 @pytest.mark.parametrize("step", [0, 2])
+@pytest.mark.slow
 def test_a_callback_stops_a_run_with_a_final_checkpoint_and_it_can_go_on(config, step):
     seen = []
 
@@ -57,6 +59,7 @@ def test_a_callback_that_fails_is_named_and_loses_no_step(config):
         sandgym.train("o/config.yaml", out="o", resume=True)
 
 
+@pytest.mark.slow
 def test_task_weights_from_a_callback_hold_and_survive_a_resume(config, tmp_path, caplog):
     for name in "a/1", "a/2", "b/3", "b/4":
         write_task(tmp_path / name)
@@ -78,11 +81,15 @@ def other(draw):
     return Task(steps=(make_step(),), files={"salt": str(draw.rng.random())})
 
 
-def test_a_resume_goes_on_under_other_weights_and_repeats_no_task(config):
+@pytest.mark.slow
+def test_a_resume_goes_on_under_other_weights_and_repeats_no_task(config, monkeypatch):
     def train(steps, tasks):
         return sandgym.train(config, tasks=tasks, steps=steps, groups_per_step=4, group_size=2, out="o", resume=True)
 
     train(1, [letters, other])
+    with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):  # just as the new weights are stored
+        killed.setattr("sandgym.loops.training.checkpointing.reopen_run", lambda *_: 1 / 0)
+        train(2, [{"path": letters, "weight": 3}, {"path": other, "weight": 1}])
     train(2, [{"path": letters, "weight": 3}, {"path": other, "weight": 1}])
     run = train(3, [{"path": letters, "weight": 1}, {"path": other, "weight": 3}])
     trained = [episode for episode in run.episodes() if episode.split == "train"]
@@ -101,6 +108,7 @@ def test_the_early_stopping_example_stops_and_the_best_checkpoint_is_kept(config
     assert AutoModelForCausalLM.from_pretrained(run.best_checkpoint)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_holds_its_steps_weights_across_a_resume(config):
     config |= {"keep_best": "lr", "checkpoint_every": 1, "keep_checkpoints": None, "algorithm": "ppo"}
     config["learner"] |= {"warmup_steps": 1, "final_lr_ratio": 0.1, "decay_steps": 3}
@@ -108,6 +116,34 @@ def test_the_best_checkpoint_holds_its_steps_weights_across_a_resume(config):
     run = sandgym.train(config, steps=4, out="o", resume=True)
     best, second = (load_file(folder / "model.safetensors") for folder in (run.best_checkpoint, run.checkpoint(2)))
     torch.testing.assert_close(best, second, rtol=0, atol=0)
+
+
+def test_a_warm_starts_lines_are_never_the_best_but_by_their_evaluations():
+    lines = [{"step": 1, "success": 1, "eval_success": 0.5}, {"step": 2, "success": 0.2, "eval_success": 0.4}]
+    assert list(map(BestMetric("success", {}, sft_steps=1).update, lines)) == [False, True]
+    assert list(map(BestMetric("eval_success", {}, sft_steps=1).update, lines)) == [True, False]
+    assert list(map(BestMetric("-eval_success", {}, sft_steps=1).update, lines)) == [True, True]
+
+
+def test_task_weights_that_are_set_as_a_run_fails_are_kept(config, monkeypatch):
+    async def fail(self):
+        raise RunError("the sync failed")
+
+    monkeypatch.setattr("sandgym.loops.training.loop.TrainingLoop._sync_weights", fail)
+    with pytest.raises(RunError, match="the sync failed"):
+        sandgym.train(
+            config, callbacks=lambda line, run: line["step"] and run.set_task_weights({"letters": 2}), out="o"
+        )
+    assert read_manifest(RunFolder.open("o").checkpoint(1)).progress.cursor.task_weights == {"letters": 2}
+
+
+def test_keys_that_a_users_algorithm_may_not_read_are_warned_of():
+    class Plain(sandgym.Algorithm):
+        def loss(self, inputs):
+            return sandgym.LossOutputs(-inputs.logprobs)
+
+    [warning] = load_config("demo", {"algorithm": Plain, "loss.advantage": "rloo"}).make_algorithm().list_warnings()
+    assert warning.startswith("loss.advantage: no effect, unless Plain reads it")
 
 
 def test_a_mistyped_best_metric_stops_the_run_at_its_first_line(config):
@@ -125,12 +161,11 @@ def test_the_custom_loss_example_trains_and_logs_its_metric(config):
     assert line["grad_norm"] != pytest.approx(reinforce["grad_norm"]) == first_step()["grad_norm"]
 
 
-class Cautious(sandgym.GRPO):
-    def loss(self, inputs):
-        return sandgym.LossOutputs(super().loss(inputs).loss, {"mine": inputs.tokens.rewards})
-
-
 def test_an_algorithm_a_family_an_agent_and_an_estimator_are_given_as_objects(config):
+    class Cautious(sandgym.GRPO):
+        def loss(self, inputs):
+            return sandgym.LossOutputs(super().loss(inputs).loss, {"mine": inputs.tokens.rewards})
+
     objects = {
         "algorithm": Cautious,
         "agent": Speaker,
@@ -139,7 +174,7 @@ def test_an_algorithm_a_family_an_agent_and_an_estimator_are_given_as_objects(co
     }
     run = sandgym.train(config, steps=1, group_size=12, **objects, out="o")
     stored = run.read_config()
-    assert (stored["algorithm"], stored["agent"]) == ("test_hooks:Cautious", {"name": "letters:Speaker"})
+    assert (stored["algorithm"], stored["agent"]) == ("<python>:Cautious", {"name": "letters:Speaker"})
     line = sandgym.train(config, steps=2, group_size=12, **objects, out="o", resume=True).metrics()[-1]
     assert line["mine"] == pytest.approx(line["reward_mean"]) and line["grad_norm"] > 0
 
@@ -174,6 +209,8 @@ async def test_two_agents_of_one_class_are_not_mixed_up():
         ({"algorithm": "distill", "teacher": "t", "loss": {"advantage": "rloo"}}, "has no use for it"),
         ({"algorithm": "ppo", "loss": {"credit": "step"}}, "loss.credit: algorithm=ppo has no use"),
         ({"trainer": "verl", "callbacks": print}, "callbacks: leave it out"),
+        ({"algorithm": "dpo", "demonstrations": {"source": "policy", "per_task": 1}}, "needs 2 or more"),
+        ({"algorithm": "sft", "keep_best": "success"}, "use eval_success"),
         ({"sft_batch": 4}, "sft_batch: it is for SFT"),
     ],
 )
@@ -235,6 +272,7 @@ def test_a_dry_run_checks_a_gpu_config_on_any_machine(tiny_folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_lora_checkpoint_holds_only_its_adapter_and_still_serves_as_a_model(config, dtype):
     from sandgym.policy.models import load_model
 

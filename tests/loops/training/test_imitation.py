@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 from endpoint import completion, run_episode, tool_call  # noqa: F401
-from helpers import block, call
+from helpers import block, call, make_step
 from letters import letters, tiny_config
 from tiny import tiny_model
 from transformers import AutoConfig
 
 import sandgym
-from sandgym import ConfigError, RunError
+from sandgym import ConfigError, RunError, Task
 
 SOLVE = "sed -i s/Helo/Hello/ greet.sh"
 NO_SANDBOXES = {"eval": {"enabled": False}, "provider": "docker"}  # no engine can be reached in these tests
@@ -103,6 +103,7 @@ async def test_dpo_pairs_an_endpoints_episodes_and_a_cut_reply_gets_no_stop_toke
     assert run.metrics()[1]["dpo_pairs"] == 1 and run.metrics()[1]["loss"] == pytest.approx(0.6931, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_dpo_trains_a_models_own_episodes_as_they_were_sampled_and_resumes(tiny_folder):
     config = tiny_config(tiny_folder, limits={"tokens_per_turn": 1}, eval={"enabled": False}, group_size=3)
     stored = sandgym.run(config=config, split="train", count=3, per_task=12, out="stock")
@@ -123,6 +124,20 @@ def test_dpo_needs_episodes_that_differ_on_one_task(tiny_folder):
     sandgym.run(config=config, split="train", count=8, out="stock")
     with pytest.raises(ConfigError, match=r"no two episodes with different rewards.*-n 8"):
         sandgym.train(config, algorithm="dpo", demonstrations="stock")
+
+
+def test_a_task_whose_files_have_changed_is_replayed_and_graded_anew(tiny_folder):
+    def make(salt, reward):
+        async def grade(shell):
+            return reward
+
+        return [Task(id="t", steps=(make_step(grade),), files={"salt": salt})]
+
+    config = tiny_config(tiny_folder, eval={"enabled": False})
+    sandgym.run(make("a", 1), config=config, out="stored")
+    settings = {"algorithm": "sft", "demonstrations": "stored", "steps": 1, "sft_batch": 1}
+    with pytest.raises(RunError, match="scored 0 in its replay"):
+        sandgym.train(config, tasks=make("b", 0), **settings)
 
 
 def distill(tiny_folder, teacher, **changes):
