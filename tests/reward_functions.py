@@ -46,7 +46,7 @@ def faulty(episode, how):
         time.sleep(3)
     if how == "abort":
         raise sandgym.EpisodeAborted("not today")
-    return {"nan": math.nan, "none": None, "text": "1", "nested": {"a": [1]}}[how]
+    return {"nan": math.nan, "none": None, "text": "1", "nested": {"a": {"b": 1}}}[how]
 
 
 class Rendezvous:

@@ -49,7 +49,7 @@ def test_a_dry_run_prints_only_the_command_and_its_rows_are_the_embedded_draws()
         ("trainer.workers=6", "trainer.workers"),
         ("trainer.nodes=2", "address"),
         ("trainer.overrides=++actor_rollout_ref.rollout.n=2", "follows from sandgym's own settings"),
-        ("trainer=embedded", "needs trainer=verl"),
+        ("keep_best=eval_success", "keep_best: leave it out"),
     ],
 )
 @pytest.mark.slow

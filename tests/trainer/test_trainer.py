@@ -138,7 +138,12 @@ def test_each_epoch_takes_each_episode_once_in_its_mini_batches():
     model = tiny_model()
     learner = make_learner(model, learner={"epochs": 2, "mini_batches": 4})
     seen, passes = [], learner.forward.micro_batches
-    learner.forward.micro_batches = lambda samples, t: (seen.append([s.offset for s in samples]), passes(samples, t))[1]
+
+    def note_pass(samples, *arguments, **options):
+        seen.append([sample.offset for sample in samples])
+        return passes(samples, *arguments, **options)
+
+    learner.forward.micro_batches = note_pass
     _, steps = gradients_of_update(learner, [branching_group(model)])
     assert len(steps) == 8 and seen[1:5] != seen[5:]
     assert all(sorted(first for part in epoch for first in part) == seen[0] for epoch in (seen[1:5], seen[5:]))
