@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from sandgym.cli.audit import audit
 from sandgym.cli.doctor import doctor
 from sandgym.cli.export import export
 from sandgym.cli.images import images
@@ -33,7 +34,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, view, trace, export, merge, tasks, images, sweep, doctor):
+for command in (run, train, view, trace, export, merge, audit, tasks, images, sweep, doctor):
     app.command(command)
 
 

@@ -62,17 +62,20 @@ def find_adapter_base(name: str) -> str | None:
         raise ConfigError(f"model: {folder / ADAPTER_CONFIG} does not name a base model") from None
 
 
-def load_model(name: str, dtype: torch.dtype, device: torch.device, *, float32_head: bool = False) -> Model:
-    """Load a causal language model onto `device`, in evaluation mode.
+def load_model(
+    name: str, dtype: torch.dtype, device: torch.device, *, float32_head: bool = False, stays_on_cpu: bool = False
+) -> Model:
+    """Load a causal language model onto `device`, in evaluation mode. With `stays_on_cpu`, the caller moves it there.
 
     Weights that are stored in float32 are rounded stochastically, so that a 16-bit `dtype` keeps what they learned.
     """
     model = _load_weights(name, dtype)
     try:
-        model.to(device).eval()  # dropout would make the trainer's log-probs differ from the sampler's
+        model.to("cpu" if stays_on_cpu else device)
     except torch.OutOfMemoryError:
         raise ConfigError(f"model: {name} does not fit the memory that is free on {device}") from None
-    set_linear_precision(model, float32_head)
+    model.eval()  # dropout would make the trainer's log-probs differ from the sampler's
+    set_linear_precision(model, float32_head, device)
     install_tree_attention(model)
     return model
 

@@ -83,12 +83,12 @@ class Float32Head(torch.nn.Linear):
         return logits if self.bias is None else logits + self.bias
 
 
-def set_linear_precision(model: Any, float32_head: bool) -> None:
-    """Give a 16-bit model's linear layers the classes above, where they apply. Their weights and names stay."""
+def set_linear_precision(model: Any, float32_head: bool, device: torch.device | None = None) -> None:
+    """Give a 16-bit model's linear layers the classes above, where they apply on `device`, or else on its own."""
     if model.dtype == torch.float32:
         return
     head = model.get_output_embeddings()
-    is_emulated = pick_matmul_dtype(model.dtype, model.device) != model.dtype
+    is_emulated = pick_matmul_dtype(model.dtype, device or model.device) != model.dtype
     for layer in model.modules():
         if layer is head and float32_head:
             layer.__class__ = Float32Head

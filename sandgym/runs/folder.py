@@ -165,6 +165,10 @@ class RunFolder:
         """The folder of the model that `keep_best` keeps."""
         return self.path / "checkpoints/best"
 
+    def audit_path(self, step: int) -> Path:
+        """Return the file of the gradient that made step `step`."""
+        return self.path / f"gradients/step-{step:06}.safetensors"
+
     def add_episode(self, episode: Episode) -> None:
         """Append an episode to episodes.jsonl."""
         append_line(self.path / "episodes.jsonl", episode_to_json(episode))

@@ -1,5 +1,6 @@
 """A step's training sequences, as rows for the model and as flat tensors for the loss."""
 
+import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -61,6 +62,12 @@ class Batch:
             rng.shuffle(parts)
         for start in range(min(count, len(parts))):
             yield [sample for samples in parts[start::count] for sample in samples]
+
+    def digest(self, samples: Sequence[Sample]) -> str:
+        """Hash the tokens of `samples` and their rewards, to tell whether two runs trained on the same."""
+        rewards = self.tokens.rewards[self.token_index(samples)].tolist()
+        rows = [(sample.row.ids, sample.row.positions) for sample in samples]
+        return hashlib.sha256(repr((rows, rewards)).encode()).hexdigest()
 
     def token_index(self, samples: Sequence[Sample]) -> Tensor:
         """[tokens] indices in the batch of the trained tokens of `samples`."""

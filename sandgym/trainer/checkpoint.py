@@ -32,13 +32,14 @@ def save_state(state: TrainState, folder: Path, *, merge_adapter: bool) -> None:
     At the top, vLLM would take the rest for weights. Under LoRA, that model is only the adapter, which names its base,
     unless `merge_adapter` is set.
     """
-    (folder / "state").mkdir()
+    ranks = state.model.ranks
     moments = {
         f"{name}/{key}": value
         for name, parameter in state.parameters.items()
         for key, value in state.optimizer.state.get(parameter, {}).items()
     }
     moments |= {f"{name}/{MASTER}": value for name, value in state.model.masters.state_dict().items()}
+    moments = ranks.gather_on_first(moments.items())
     generators = {"torch": torch.get_rng_state(), "python": torch.tensor(random.getstate()[1])}
     try:
         if state.model.adapters and not merge_adapter:
@@ -47,10 +48,12 @@ def save_state(state: TrainState, folder: Path, *, merge_adapter: bool) -> None:
             state.model.save(folder)
         if state.model.adapters:
             state.model.save_adapter(folder / "adapter")
-        if state.critic:
-            save_file(state.critic.state_dict(), folder / "state/critic.safetensors")
-        save_file(moments, folder / "state/optimizer.safetensors")
-        save_file(generators, folder / "state/random.safetensors")
+        if ranks.is_first:
+            (folder / "state").mkdir()
+            if state.critic:
+                save_file(state.critic.state_dict(), folder / "state/critic.safetensors")
+            save_file(moments, folder / "state/optimizer.safetensors")
+            save_file(generators, folder / "state/random.safetensors")
     except SafetensorError as error:
         raise OSError(str(error)) from error
     if state.model.module.device.type != "cpu":
@@ -96,7 +99,7 @@ def _load_optimizer(state: TrainState, folder: Path) -> None:
         if key == MASTER:
             state.model.masters.restore(name, value)
         else:
-            state.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
+            state.optimizer.state[parameter][key] = state.model.ranks.split_like(value, parameter)
 
 
 def _load_random(_: TrainState, folder: Path) -> None:

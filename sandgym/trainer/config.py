@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -20,7 +21,7 @@ from sandgym.plugins import PluginName
 from sandgym.trainer.advantages import ESTIMATORS
 from sandgym.trainer.algorithms import ALGORITHMS
 from sandgym.trainer.algorithms.base import Algorithm
-from sandgym.utils.settings import Settings, expand_shorthand
+from sandgym.utils.settings import Settings, expand_shorthand, one_or_more
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "abs", "k2", "k3"]
@@ -67,6 +68,12 @@ class LearnerConfig(Settings):
     """Recompute the activations of all layers in the backward pass, which takes the least memory."""
     lora: LoraConfig | None = None
     """Set any of its keys, or `{}`, to train LoRA adapters. Unset, all weights are trained."""
+    ranks: PositiveInt = 1
+    """The processes that FSDP2 [shards](scaling.md#a-sharded-learner) the model over, with one GPU each."""
+    rank_timeout: PositiveFloat = 1800
+    """Seconds that ranks wait for one that is stuck, before the run stops. One that dies is noticed at once."""
+    audit_steps: Annotated[tuple[PositiveInt, ...], BeforeValidator(one_or_more)] = ()
+    """The steps whose gradient is written to `gradients/`, for an [audit](scaling.md#the-gradient-audit)."""
 
     @property
     def updates_per_step(self) -> int:

@@ -1,13 +1,11 @@
-"""The learner that trains on one device, in the training loop's own process."""
+"""The learner that trains on one device: in the training loop's own process, or as one rank of a sharded learner."""
 
 import logging
 import math
 import random
-import statistics
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor
 from sandgym.errors import RunError
 from sandgym.records import Group
 from sandgym.trainer.algorithms.base import Algorithm, LossInputs, Score, TokenData
+from sandgym.trainer.audit import write_audit
 from sandgym.trainer.batch import Batch
 from sandgym.trainer.checkpoint import TrainState, load_state, save_state
 from sandgym.trainer.config import TrainConfig
@@ -24,6 +23,7 @@ from sandgym.trainer.learner import GapCheck
 from sandgym.trainer.logprobs import LogprobForward
 from sandgym.trainer.loss_scaling import LossScaler
 from sandgym.trainer.memory import OUT_OF_MEMORY_ADVICE, try_worst_case
+from sandgym.trainer.mini_batch_result import MiniBatchResult, summarize
 from sandgym.trainer.model import PolicyModel, ValueHead
 from sandgym.trainer.packing import Sample
 from sandgym.trainer.penalties import add_penalties
@@ -39,14 +39,17 @@ class LocalLearner:
         self.weights = weights
         self.partially_updated = False
         self._config = config
+        self._ranks = weights.ranks
         self._sampling_temperature = temperature
 
         scores = self._required_scores(config.make_algorithm())
         budget = config.learner.micro_batch_tokens
-        self.forward = LogprobForward(weights.module, budget, always_checkpoint=config.learner.gradient_checkpointing)
+        self.forward = weights.make_forward(
+            weights.module, budget, always_checkpoint=config.learner.gradient_checkpointing
+        )
         self._reference_forward = self.forward  # under LoRA, the reference is the model with its adapters off
         if "reference_logprobs" in scores and not weights.adapters:
-            self._reference_forward = LogprobForward(weights.copy_frozen(), budget)
+            self._reference_forward = weights.make_forward(weights.copy_frozen(), budget)
         self._critic = ValueHead(weights.module) if "values" in scores else None
 
         self.parameters = dict(weights.masters.parameters)
@@ -60,12 +63,18 @@ class LocalLearner:
         self._state = TrainState(weights, self._critic, self.parameters, self.optimizer)
 
     def update(
-        self, groups: Sequence[Group], algorithm: Algorithm, version: int, lr: float, check_gap: GapCheck
+        self,
+        groups: Sequence[Group],
+        algorithm: Algorithm,
+        version: int,
+        lr: float,
+        check_gap: GapCheck,
+        audit: Path | None = None,
     ) -> dict[str, float]:
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr * param_group["lr_scale"]
         try:
-            metrics = self._train(groups, algorithm, version, check_gap)
+            metrics = self._train(groups, algorithm, version, check_gap, audit)
         except torch.OutOfMemoryError as error:
             raise RunError(f"the GPU ran out of memory; {OUT_OF_MEMORY_ADVICE}") from error
         finally:
@@ -80,6 +89,19 @@ class LocalLearner:
     def reset_optimizer(self) -> None:
         self.optimizer.state.clear()
 
+    def list_parameters(self) -> dict[str, int]:
+        return {name: parameter.numel() for name, parameter in self.parameters.items()}
+
+    def read_parameters(self, names: Sequence[str]) -> dict[str, Tensor]:
+        values = self._ranks.gather_on_first((name, self.parameters[name]) for name in names)
+        return {name: value.clone() for name, value in values.items()}
+
+    @torch.no_grad()
+    def write_parameters(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.parameters[name].copy_(self._ranks.split_like(value, self.parameters[name]))
+        self.weights.masters.copy_to_model()
+
     def save(self, folder: Path, *, merge_adapter: bool) -> None:
         save_state(self._state, folder, merge_adapter=merge_adapter)
 
@@ -87,7 +109,7 @@ class LocalLearner:
         load_state(self._state, folder, parts)
 
     def _train(
-        self, groups: Sequence[Group], algorithm: Algorithm, version: int, check_gap: GapCheck
+        self, groups: Sequence[Group], algorithm: Algorithm, version: int, check_gap: GapCheck, audit: Path | None
     ) -> dict[str, float]:
         config = self._config.learner
         sequences = [
@@ -98,6 +120,8 @@ class LocalLearner:
         ]
         batch = Batch(sequences, self.weights.module.device)
         if not batch.samples:  # Adam's momentum alone must not move the weights
+            if audit:
+                log.warning("step %d has no gradient to audit", version + 1)
             return {"logprob_gap": check_gap([]), "grad_norm": 0.0, "trained_tokens": 0}
         tokens = algorithm.prepare(self._precompute_scores(batch, algorithm))
 
@@ -115,13 +139,16 @@ class LocalLearner:
             if number == 0:  # all old log-probs are known by now, and no weight has moved
                 gaps = (tokens.old_logprobs - tokens.sampler_logprobs)[tokens.versions == version].abs()
                 metrics["logprob_gap"] = check_gap([] if algorithm.is_supervised else gaps.tolist())
+                if audit:
+                    self._write_audit(audit, result, batch.digest(samples))
             if result.is_finite:
+                self._rescale_gradients(result.clip_factor / result.loss_scale)
                 self.partially_updated = True
                 self.optimizer.step()
                 self.weights.masters.copy_to_model()
             else:
                 log.warning("a gradient of step %d is not finite, and was not applied", version + 1)
-        return metrics | _summarize(results) | self._scaler.metrics() | algorithm.batch_metrics(tokens)
+        return metrics | summarize(results) | self._scaler.metrics() | algorithm.batch_metrics(tokens)
 
     def _required_scores(self, algorithm: Algorithm) -> set[Score]:
         """The algorithm's own scores, and those that the config calls for."""
@@ -148,8 +175,8 @@ class LocalLearner:
 
     def _compute_gradient(
         self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm
-    ) -> "_MiniBatchResult":
-        """Compute one mini-batch's gradient, and leave it in the parameters, clipped."""
+    ) -> MiniBatchResult:
+        """Compute one mini-batch's gradient, and leave it in the parameters, with its loss scale."""
         self.optimizer.zero_grad()
         config = self._config.loss
         scores = self._required_scores(algorithm)
@@ -160,12 +187,13 @@ class LocalLearner:
             tokens = algorithm.prepare_update(tokens, self._compute_current_logprobs(batch, tokens, samples, algorithm))
 
         scale = self._scaler.pick_scale(loss_weights.max().item())
-        result = _MiniBatchResult(loss_tokens=len(index))
+        result = MiniBatchResult(loss_tokens=len(index), loss_scale=scale)
+        own_logprobs = torch.zeros_like(loss_weights)
         packed_before = self.forward.packed_tokens
         with_entropy = config.entropy > 0 and not algorithm.is_supervised
         for micro_batch in self.forward.micro_batches(samples, self._temperature(algorithm), with_entropy=with_entropy):
             if "old_logprobs" not in scores:
-                tokens.old_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
+                tokens.old_logprobs[micro_batch.index] = own_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
             inputs = LossInputs(
                 tokens=tokens.select(micro_batch.index),
                 logprobs=micro_batch.logprobs,
@@ -181,17 +209,34 @@ class LocalLearner:
             for name, values in outputs.metrics.items():
                 result.metric_sums[name] += values.sum().item()
         result.packed_tokens = self.forward.packed_tokens - packed_before
-        result.grad_norm = self._unscale_and_clip(scale)
+
+        if "old_logprobs" not in scores:
+            tokens.old_logprobs[index] = self._ranks.sum(own_logprobs)[index]
+        if self._critic and "values" in scores:  # each rank has all of it
+            for parameter in self._critic.parameters():
+                parameter.grad = self._ranks.sum(
+                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                )
+        result.add_up(self._ranks.collect(result))
+        result.grad_norm = self._ranks.compute_norm(list(self._list_gradients().values())) / scale
+        result.clip_factor = min(1.0, self._config.learner.max_grad_norm / (result.grad_norm + 1e-6))
         return result
 
-    def _unscale_and_clip(self, scale: float) -> float:
-        """Undo the loss scale, clip the gradient, and return its norm before clipping."""
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item() / scale
-        factor = min(1.0, self._config.learner.max_grad_norm / (norm + 1e-6)) / scale
+    def _list_gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
+
+    def _rescale_gradients(self, factor: float) -> None:
         if factor != 1:
-            torch._foreach_mul_(gradients, factor)
-        return norm
+            torch._foreach_mul_([self._ranks.local(gradient) for gradient in self._list_gradients().values()], factor)
+
+    def _write_audit(self, path: Path, result: MiniBatchResult, batch_digest: str) -> None:
+        if not result.is_finite:
+            log.warning("%s is not written, as the gradient is not finite", path)
+            return
+        gradients = self._ranks.gather_on_first(self._list_gradients().items())
+        if self._ranks.is_first:
+            unscaled = {name: gradient.to_dense() / result.loss_scale for name, gradient in gradients.items()}
+            write_audit(path, unscaled, self._config.learner.max_grad_norm, batch_digest)
 
     def _compute_current_logprobs(
         self, batch: Batch, tokens: TokenData, samples: list[Sample], algorithm: Algorithm
@@ -214,37 +259,7 @@ class LocalLearner:
             logprobs[micro_batch.index] = micro_batch.logprobs
             if self._critic:
                 values[micro_batch.index] = self._critic(micro_batch.hidden_states)
-        return logprobs, values
+        return self._ranks.sum(logprobs), self._ranks.sum(values)
 
     def _temperature(self, algorithm: Algorithm) -> float:
         return 1.0 if algorithm.is_supervised else self._sampling_temperature
-
-
-@dataclass
-class _MiniBatchResult:
-    """What computing one gradient gave. `metric_sums` are over its `loss_tokens`."""
-
-    loss_tokens: int
-    loss: float = 0.0
-    grad_norm: float = 0.0
-    packed_tokens: int = 0
-    metric_sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.grad_norm)
-
-
-def _summarize(results: Sequence[_MiniBatchResult]) -> dict[str, float]:
-    """Combine a step's mini-batches into its metrics."""
-    loss_tokens = sum(result.loss_tokens for result in results)
-    metrics = {
-        name: sum(result.metric_sums[name] for result in results) / loss_tokens for name in results[0].metric_sums
-    }
-    applied = [result for result in results if result.is_finite]
-    metrics["packed_tokens"] = sum(result.packed_tokens for result in results)
-    metrics["skipped_updates"] = len(results) - len(applied)
-    if applied:
-        metrics["loss"] = statistics.fmean(result.loss for result in applied)
-        metrics["grad_norm"] = statistics.fmean(result.grad_norm for result in applied)
-    return metrics

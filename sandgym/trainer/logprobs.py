@@ -56,11 +56,13 @@ class _ForwardPass:
 class LogprobForward:
     """Computes log-probs under `model`, in packs of `budget` tokens. `packed_tokens` counts all that it has run."""
 
+    output_layer_class = OutputLayer
+
     def __init__(self, model: Any, budget: int, *, always_checkpoint: bool = False) -> None:
         self._model = model
         self._budget = budget
         self._always_checkpoint = always_checkpoint
-        self._output_layer = OutputLayer(model)
+        self._output_layer = self.output_layer_class(model)
         vocab_size = len(model.get_output_embeddings().weight)
         self._chunk_size = max(1, LOGITS_PER_CHUNK[model.device.type] // vocab_size)
         self.shares_prefixes = supports_tree_attention(model)

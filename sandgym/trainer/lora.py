@@ -17,6 +17,7 @@ from sandgym.errors import ConfigError
 from sandgym.policy.models import Model
 from sandgym.policy.precision import pick_matmul_dtype
 from sandgym.trainer.config import LoraConfig
+from sandgym.trainer.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def add_adapters(module: Model, lora: LoraConfig, seed: int) -> Any:
     return adapters
 
 
-def load_adapter(adapters: Any, folder: Path) -> None:
+def load_adapter(adapters: Any, folder: Path, ranks: Ranks) -> None:
     """Load a saved adapter's weights. Raises RuntimeError if it does not fit the model's."""
     config = adapters.peft_config[ADAPTER]
     stored_config = json.loads((folder / "adapter_config.json").read_text())
@@ -82,12 +83,16 @@ def load_adapter(adapters: Any, folder: Path) -> None:
         log.warning("the restored adapter was trained on %s", stored_base)
 
     state = load_file(folder / ADAPTER_FILE)
-    names = peft.get_peft_model_state_dict(adapters, save_embedding_layers=False).keys()
+    own = {name.replace(f".{ADAPTER}", ""): value for name, value in adapters.state_dict().items() if ".lora_" in name}
+    names = own.keys()
     # One that no gradient ever reached, as on a vision tower, can be left out.
     drops_training = any("lora_A" not in name and state[name].any() for name in state.keys() - names)
     if drops_training or names - state.keys():
         raise RuntimeError("its adapters are on other layers")
-    peft.set_peft_model_state_dict(adapters, {name: state[name] for name in names})
+    for name, tensor in own.items():  # each shares its parameter's memory
+        if state[name].shape != tensor.shape:
+            raise RuntimeError(f"its {name} is {list(state[name].shape)}, and this run's is {list(tensor.shape)}")
+        tensor.copy_(ranks.split_like(state[name], tensor))
 
 
 def _find_targets(module: Model, suffixes: tuple[str, ...]) -> list[str]:

@@ -78,7 +78,8 @@ def check_memory(estimate: MemoryEstimate, config: TrainConfig, device: torch.de
 
     `sampler_copies` is how many copies of the weights a sampler keeps there. `try_worst_case` checks the rest.
     """
-    needed = estimate.state + sampler_copies * estimate.weights
+    ranks = config.learner.ranks if device.type == "cuda" else 1  # on a CPU, they share its memory
+    needed = estimate.state // ranks + sampler_copies * estimate.weights
     available = _device_bytes(device)
     message = (
         f"training {estimate.parameters / 1e9:.1f}B parameters takes about {needed / 2**30:.0f} GB before activations, "
@@ -87,7 +88,7 @@ def check_memory(estimate: MemoryEstimate, config: TrainConfig, device: torch.de
     if needed > available:
         try_lora = "" if config.learner.lora else "set learner.lora.rank=16, or "
         raise ConfigError(
-            f"model: {message}. This learner uses one device: {try_lora}spread it over several with trainer=verl"
+            f"model: {message}; {try_lora}spread it over more GPUs with learner.ranks, or with trainer=verl"
         )
     if needed > available * WARNING_FRACTION:
         log.warning(message)
@@ -110,9 +111,7 @@ def try_worst_case(
     )
     try:
         # AdamW makes its two moments only in its first step.
-        moments = [
-            parameter.new_empty(2, *parameter.shape) for parameter in parameters if parameter not in optimizer.state
-        ]
+        moments = [torch.empty_like(parameter) for parameter in 2 * parameters if parameter not in optimizer.state]
         for samples in batches:
             for micro_batch in forward.micro_batches(samples, temperature=1, with_entropy=config.loss.entropy > 0):
                 micro_batch.logprobs.mean().backward()

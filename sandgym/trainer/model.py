@@ -13,10 +13,12 @@ from sandgym.policy.attention.interface import install_tree_attention, make_tree
 from sandgym.policy.models import Model, load_model
 from sandgym.policy.precision import round_stochastically
 from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
+from sandgym.trainer.logprobs import LogprobForward
 from sandgym.trainer.master_weights import MasterWeights
 from sandgym.trainer.output_layer import OutputLayer
 from sandgym.trainer.pack_attention import PackAttention
 from sandgym.trainer.packing import Pack
+from sandgym.trainer.ranks import Ranks
 
 if TYPE_CHECKING:
     from sandgym.trainer.config import LoraConfig
@@ -49,6 +51,9 @@ class PolicyModel:
     `module` is the Hugging Face model, in the dtype that it computes in. It is changed in place.
     """
 
+    ranks = Ranks()
+    output_layer_class = OutputLayer
+
     def __init__(self, module: Model, lora: "LoraConfig | None" = None, seed: int = 0) -> None:
         install_tree_attention(module)
         self.module = module
@@ -59,16 +64,17 @@ class PolicyModel:
 
             self.adapters = add_adapters(module, lora, seed)
         wrap_layers(module)
-        embedding = module.get_input_embeddings()
-        if embedding.weight is module.get_output_embeddings().weight:
-            # Its few rows are then added to the output layer's gradient, and each pass saves a table of zeros.
-            embedding.sparse = True
+        self._prepare_parameters()
         self._trained = {
             unwrapped_name(name): value for name, value in module.named_parameters() if value.requires_grad
         }
-        self.masters = MasterWeights(self._trained)
-        self._output_layer = OutputLayer(module)
+        self.masters = self._make_masters()
+        self._output_layer = self.output_layer_class(module)
         self._last_weight_sample = self._sample_weights()
+
+    def make_forward(self, module: Model, budget: int, *, always_checkpoint: bool = False) -> LogprobForward:
+        """Make the passes over `module`, which is this model's or a frozen copy of it."""
+        return LogprobForward(module, budget, always_checkpoint=always_checkpoint)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor of the plain model once, with any adapter merged in.
@@ -80,10 +86,10 @@ class PolicyModel:
             if id(tensor) in seen or ".lora_" in name:
                 continue
             seen.add(id(tensor))
-            tensor = tensor.detach()
+            tensor = self.ranks.gather(tensor.detach())
             if name.endswith(".base_layer.weight"):
                 layer = self.module.get_submodule(name.removesuffix(".base_layer.weight"))
-                merged = tensor.float() + layer.get_delta_weight("default").detach()
+                merged = tensor.float() + self.ranks.gather(layer.get_delta_weight("default").detach())
                 tensor = round_stochastically(merged, tensor.dtype, name)
             yield name.replace(".base_layer.", "."), tensor
 
@@ -91,12 +97,23 @@ class PolicyModel:
         """Collect `tensors`, named and shaped as in the model's files, which is how other programs load them."""
         return dict(revert_weight_conversion(self.module, dict(self.tensors())))
 
+    def collect_tensors(self) -> dict[str, Tensor]:
+        """Put `tensors` on the first rank's CPU."""
+        return self.ranks.gather_on_first(self.tensors())
+
     def save(self, folder: Path) -> None:
         """Write a model for `from_pretrained`, with any adapter merged in."""
-        self.module.save_pretrained(folder, state_dict={name: tensor.cpu() for name, tensor in self.tensors()})
+        tensors = self.collect_tensors()
+        if self.ranks.is_first:
+            self.module.save_pretrained(folder, state_dict=tensors)
+            self.module.config.dtype = self.dtype  # transformers has put the parameters' there, which may be masters
+            self.module.config.save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
-        self.adapters.save_pretrained(folder, save_embedding_layers=False)
+        state = self.adapters.state_dict()
+        tensors = self.ranks.gather_on_first((name, state[name]) for name in state if ".lora_" in name)
+        if self.ranks.is_first:
+            self.adapters.save_pretrained(folder, state_dict=tensors, save_embedding_layers=False)
 
     def load(self, folder: Path) -> None:
         self.module.load_state_dict(load_model(str(folder), self.dtype, torch.device("cpu")).state_dict())
@@ -106,7 +123,7 @@ class PolicyModel:
         """Load a saved adapter's weights. Raises RuntimeError if it does not fit this model's."""
         from sandgym.trainer.lora import load_adapter
 
-        load_adapter(self.adapters, folder)
+        load_adapter(self.adapters, folder, self.ranks)
 
     def copy_frozen(self) -> Model:
         """Copy the model as it is now, with nothing to train."""
@@ -129,12 +146,21 @@ class PolicyModel:
         previous = self._last_weight_sample
         self._last_weight_sample = self._sample_weights()
         shares = torch.stack(
-            [(old != new).float().mean() for old, new in zip(previous, self._last_weight_sample, strict=True)]
+            [(old != new).sum() / max(1, len(new)) for old, new in zip(previous, self._last_weight_sample, strict=True)]
         )
         sizes = shares.new_tensor([parameter.numel() for parameter in self._trained.values()])
         return float((shares * sizes).sum() / sizes.sum())
 
+    def _prepare_parameters(self) -> None:
+        embedding = self.module.get_input_embeddings()
+        if embedding.weight is self.module.get_output_embeddings().weight:
+            # Its few rows are then added to the output layer's gradient, and each pass saves a table of zeros.
+            embedding.sparse = True
+
+    def _make_masters(self) -> MasterWeights:
+        return MasterWeights(self._trained)
+
     def _sample_weights(self) -> list[Tensor]:
         """Copy evenly spaced entries of each trained tensor. The stride is odd, so that it does not follow a column."""
-        flat = [parameter.detach().flatten() for parameter in self._trained.values()]
+        flat = [self.ranks.local(parameter.detach()).flatten() for parameter in self._trained.values()]
         return [weights[:: len(weights) // SAMPLED_WEIGHTS_PER_TENSOR | 1].clone() for weights in flat]

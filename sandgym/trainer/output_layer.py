@@ -12,6 +12,7 @@ class OutputLayer:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._head = model.get_output_embeddings()
+        self._one_token = torch.full([1, 1], 5, device=model.device)
         self._transforms_logits = self._check_for_transform()
 
     def compute_hidden_states(self, **inputs: Any) -> Tensor:
@@ -47,6 +48,5 @@ class OutputLayer:
         return logits is not output or not torch.equal(logits, copy)
 
     def _run_one_token(self) -> Tensor:
-        ids = torch.full([1, 1], 5, device=self._model.device)
-        logits: Tensor = self._model(input_ids=ids, use_cache=False).logits
+        logits: Tensor = self._model(input_ids=self._one_token, use_cache=False).logits
         return logits

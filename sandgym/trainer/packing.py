@@ -69,10 +69,11 @@ class Pack:
         return self.positions[-1] == len(self.ids) - 1 and self.start == 0
 
 
-def pack(samples: Iterable[Sample], budget: int, *, tree: bool) -> Iterator[Pack]:
+def pack(samples: Iterable[Sample], budget: int, *, tree: bool, prefix_packs: bool = True) -> Iterator[Pack]:
     """Make packs of at most `budget` tokens, or of one longer piece of a row. No row's token is computed twice.
 
-    Without `tree`, rows share a pack only if one is a prefix of the other.
+    Without `tree`, rows share a pack only if one is a prefix of the other. Without `prefix_packs`, each pack
+    stands alone, and has its own copy of a prefix that others share.
     """
     rows = _SortedRows(samples)
     if not tree:
@@ -88,7 +89,7 @@ def pack(samples: Iterable[Sample], budget: int, *, tree: bool) -> Iterator[Pack
                 yield rows.build(span, start)
             continue
         common = min(rows.shared[index] for index in span[1:])
-        if common - start >= MIN_PREFIX_TOKENS:
+        if prefix_packs and common - start >= MIN_PREFIX_TOKENS:
             yield rows.build(span, start, stop=common)
             start = common
         pending += [(part, start) for part in reversed(rows.split_at(span, common, start, budget))]

@@ -30,12 +30,13 @@ NO_EQUIVALENT = {
     "device": "leave it out, and set trainer.gpus_per_node",
     "ppo.value_lr": "verl's critic is a model of its own; put critic.optim.lr in trainer.overrides",
     "ppo.value_weight": "verl's critic is a model of its own; leave it out",
+    **dict.fromkeys(("learner.ranks", "learner.rank_timeout", "workers", "ray"), "see the keys under trainer"),
     "learner.lora": "verl saves no merged model of it; set it to null",
     **dict.fromkeys(
         (
             "learner.decay_steps", "draw_by_pass_rate", "curriculum", "shuffle_rewards", "max_logprob_gap",
             "float32_head", "callbacks", "keep_best", "eval.enabled", "loss.credit", "loss.credit_discount",
-            "loss.scale_by_batch_std",
+            "loss.scale_by_batch_std", "learner.audit_steps", "islands", "checkpoint_store",
         ),
         USE_EMBEDDED,
     ),

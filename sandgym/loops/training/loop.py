@@ -132,12 +132,14 @@ class TrainingLoop:
 
         # This stops the run, before any weight moves, if the sampler's log-probs are not the learner's.
         check_gap = partial(check_logprob_gap, self.probe_gap, self.inference.max_logprob_gap)
+        is_audited = version + 1 in phase.learner.audit_steps
+        audit = self.training_run.folder.audit_path(version + 1) if is_audited else None
         self._weights_between_steps = True  # and so it stays if a second interrupt abandons the thread
         try:
             async with self.inference.sampler.yield_to_learner():
-                metrics |= await run_in_thread(self.learner.update, groups, algorithm, version, lr, check_gap)
+                metrics |= await run_in_thread(self.learner.update, groups, algorithm, version, lr, check_gap, audit)
         except Exception:
-            self._weights_between_steps = self.learner.partially_updated
+            self._weights_between_steps = False
             raise
         self._weights_between_steps = False
 
@@ -187,7 +189,7 @@ class TrainingLoop:
         line = dict(self._metrics)
         if evaluate:
             line |= await self._evaluate()
-        if self.best_metric and not self._weights_between_steps and self.best_metric.update(line):
+        if self.best_metric and self._has_whole_weights and self.best_metric.update(line):
             self._announce(self._step, "saving the best")
             progress = Progress(self._step, self._scheduler.cursor, line)
             await run_shielded(run_in_thread(self.checkpoints.save_best, progress))
@@ -222,12 +224,17 @@ class TrainingLoop:
 
     async def _finalize(self, *, is_final: bool) -> None:
         """Save and report the last whole step, if that has not happened yet."""
-        if self._weights_between_steps:
+        if not self._has_whole_weights:
             log.warning("step %d stopped half-way, so --resume goes on from the last checkpoint", self._step + 1)
         else:
             await self._save(is_final=is_final)
         if not self._metrics_written:
             await self._report(evaluate=False)
+
+    @property
+    def _has_whole_weights(self) -> bool:
+        """Whether the learner's weights are those of a step."""
+        return not (self._weights_between_steps or self.learner.partially_updated)
 
     def _announce(self, step: int, activity: str, episodes: int = 0) -> None:
         self.callback.on_phase(f"step {step}/{self.config.steps}: {activity}", episodes)
