@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
-.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-harbor test-agents test-more-agents test-data test-viewer test-install fuzz soak lint docs bench
+.PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-ray test-harbor test-agents test-more-agents test-data test-viewer test-install fuzz soak lint docs bench
 
 setup: namespaces .venv/installed
 
@@ -59,6 +59,10 @@ soak: setup vllm model fuzz
 
 test-vllm: setup vllm model
 	scripts/offline.sh $(BIN)/pytest -m vllm tests/vllm_suite
+
+test-ray: setup vllm
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(LAB)/torchft -r scripts/torchft-requirements.txt
+	scripts/offline.sh env SANDGYM_TORCHFT=$(LAB)/torchft $(BIN)/pytest -m ray tests/ray_suite
 
 # verl pins an older transformers, so this also tries the trainer and the engine on that.
 test-verl: setup model

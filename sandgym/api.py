@@ -1,10 +1,11 @@
 """The commands `run` and `train` as Python functions, and the loading of tasks."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractAsyncContextManager, closing, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -13,6 +14,7 @@ from sandgym.envs.task import Split, Task
 from sandgym.errors import ConfigError
 from sandgym.integrations.verl.launch import train_on_verl
 from sandgym.loops.callbacks import Callback
+from sandgym.loops.cluster import Cluster
 from sandgym.loops.config import Config, ConfigSource, load_config
 from sandgym.loops.evaluate import run_tasks
 from sandgym.loops.progress import ProgressPrinter, is_interactive
@@ -62,7 +64,7 @@ async def run_async(
     folder = Path(out) if out else None
     callback = _choose_display(progress)
     with loading_files_once():
-        await run_tasks(load_config(config, overrides), folder, callback, episodes.append, quota, resume=resume)
+        await evaluate_policy(load_config(config, overrides), folder, callback, episodes.append, quota, resume=resume)
 
     def draw_and_member(episode: Episode) -> tuple[int, int]:
         return episode.draw, int(episode.id.removeprefix(f"{episode.group}-"))
@@ -131,7 +133,36 @@ async def train_policy(
             if quota:
                 raise ConfigError("quota: verl's workers are other processes, which cannot share it; set concurrency")
             return await train_on_verl(config, config.trainer, out, callbacks, resume=resume, dry_run=dry_run)
-        return await train_embedded(config, out, callbacks, quota, resume=resume)
+        async with _connect_cluster(config, quota, needs_ranks=bool(config.ray.address)) as cluster:
+            return await train_embedded(config, out, callbacks, quota, cluster, resume=resume)
+
+
+async def evaluate_policy(
+    config: Config,
+    out: Path | None,
+    callback: Callback,
+    collect: Callable[[Episode], None],
+    quota: Quota | None = None,
+    *,
+    resume: bool = False,
+) -> None:
+    """Roll out the config's tasks, in this process or on its workers."""
+    async with _connect_cluster(config, quota, needs_ranks=False) as cluster:
+        await run_tasks(config, out, callback, collect, quota, resume=resume, cluster=cluster)
+
+
+def _connect_cluster(
+    config: Config, quota: Quota | None, *, needs_ranks: bool
+) -> AbstractAsyncContextManager[Cluster | None]:
+    if not (config.workers or needs_ranks):
+        return nullcontext()
+    if quota and config.workers:
+        raise ConfigError("quota: workers are other processes, which cannot share it; set concurrency")
+    if not find_spec("ray"):
+        raise ConfigError("workers and ray.address need Ray; run: pip install 'sandgym[ray]'")
+    from sandgym.integrations.ray.cluster import connect
+
+    return connect(config)
 
 
 def _choose_display(progress: bool | None) -> Callback:

@@ -20,6 +20,10 @@ class EpisodeAborted(RunError):
     """An episode has no reward. Raise it in a grader, reward function, tool or agent to abort that episode only."""
 
 
+class StoreError(RunError):
+    """A folder or an object store that runs share could not be read or written."""
+
+
 class StopTraining(Exception):
     """Raise it in a callback to end a training run cleanly, with a final checkpoint."""
 

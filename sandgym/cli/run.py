@@ -52,9 +52,9 @@ def run(
     import asyncio
 
     from sandgym.agents.scripted import read_script
+    from sandgym.api import evaluate_policy
     from sandgym.cli.display import Display
     from sandgym.cli.tables import RunSummary
-    from sandgym.loops.evaluate import run_tasks
 
     if script and agent not in (None, "script"):
         raise ConfigError(f"--script is for --agent script, not {agent}")
@@ -71,7 +71,7 @@ def run(
     settings = build_config(config, tasks, flags)
     summary = RunSummary()
     with Display(json_episodes=json) as display:
-        asyncio.run(run_tasks(settings, out, display, summary.add, resume=resume))
+        asyncio.run(evaluate_policy(settings, out, display, summary.add, resume=resume))
         display.print_summary(*summary.render())
     if not summary.stats.graded:
         raise RunError(f"every episode aborted; the last, {summary.stats.last_abort}")

@@ -19,9 +19,11 @@ from sandgym.loops.config_sections import (
     CoPlayers,
     CurriculumConfig,
     EvalConfig,
+    RayConfig,
     Restore,
     TeacherConfig,
 )
+from sandgym.loops.islands.config import IslandsConfig
 from sandgym.loops.verl_config import EmbeddedTrainer, TrainerChoice
 from sandgym.plugins import Choice
 from sandgym.policy.config import EmbeddedConfig, EngineConfig, Sampling, VllmConfig, find_installed_vllm
@@ -30,7 +32,7 @@ from sandgym.rewards.config import RewardConfig
 from sandgym.runs.folder import PLUGIN_KEYS
 from sandgym.trainer.config import TrainConfig
 from sandgym.utils.redaction import strip_secrets
-from sandgym.utils.settings import one_or_more, with_overrides
+from sandgym.utils.settings import Location, one_or_more, with_overrides
 
 UNLIMITED_ABORTS = 2**62  # for `max_aborts`, where an abort is a result like any other
 
@@ -70,6 +72,10 @@ class Config(TrainConfig):
     images: ImageConfig = ImageConfig()
     concurrency: PositiveInt = 32
     """Sandboxes alive at once."""
+    workers: NonNegativeInt = 0
+    """[Rollout workers](scaling.md#rollout-workers) on Ray, which divide `concurrency`. With 0, episodes run in this
+    process."""
+    ray: RayConfig = RayConfig()
     limits: Limits = Limits()
     attempts: PositiveInt = 1
     """[Attempts](agents.md#attempts) at the task in one episode, each in a fresh sandbox, in one conversation."""
@@ -149,6 +155,10 @@ class Config(TrainConfig):
     """Steps between checkpoints. One is also saved when the run ends, for whatever reason. With 0, only then."""
     keep_checkpoints: PositiveInt | None = 2
     """How many of the newest checkpoints are kept. With null, all."""
+    checkpoint_store: Location | None = None
+    """An `s3://` or `gs://` URL, or a folder, where checkpoints are [uploaded](scaling.md#checkpoints-in-a-store)."""
+    islands: IslandsConfig | None = None
+    """Set its keys to make this run one of several [training islands](scaling.md#training-islands)."""
     keep_best: str | None = Field(default=None, min_length=1)
     """A metric, such as `eval_success`, at whose [best](training.md#the-best-checkpoint) `checkpoints/best` is kept."""
     callbacks: Annotated[tuple[Choice, ...], BeforeValidator(one_or_more)] = ()
@@ -214,6 +224,24 @@ class Config(TrainConfig):
         for key in ("template_options", "renderer", "limits.context", "device", "float32_head"):
             if self.engine.name == "openai" and self.changed(key):
                 raise ValueError(f"{key}: with the openai engine, that is up to the server; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_scaling_keys(self) -> Self:
+        if self.workers > self.concurrency:
+            raise ValueError("workers: each needs a share of concurrency; lower it")
+        if self.ray.rank_resources and not (self.ray.address and self.learner.ranks > 1):
+            raise ValueError("ray.rank_resources: it is for learner.ranks on the cluster at ray.address")
+        if self.ray.worker_resources and not (self.ray.address and self.workers):
+            raise ValueError("ray.worker_resources: it is for workers on the cluster at ray.address")
+        if self.changed("ray") and not self.workers and self.learner.ranks == 1:
+            raise ValueError("ray: nothing would run there; set workers or learner.ranks")
+        if self.learner.ranks > 1 and isinstance(self.engine, VllmConfig) and self.engine.sync == "nccl":
+            raise ValueError(
+                "engine.sync: nccl sends from the loop's own GPU, so with learner.ranks use folder or lora"
+            )
+        if self.islands and self.max_staleness:
+            raise ValueError("max_staleness: on an island, no group may span a merge; set it to 0")
         return self
 
     @model_validator(mode="after")

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from sandgym.agents import MIX
 from sandgym.envs.datasets.sources import Sources
@@ -113,3 +121,19 @@ class CurriculumConfig(Settings):
         if self.hard_pass_rate >= self.easy_pass_rate:
             raise ValueError("hard_pass_rate must be below easy_pass_rate")
         return self
+
+
+class RayConfig(Settings):
+    """Where Ray runs `workers` and `learner.ranks`."""
+
+    address: str | None = None
+    """A running cluster's address, or `auto` on one of its nodes. Unset, `workers` get a Ray of their own on this
+    machine, and ranks are plain processes."""
+    worker_cpus: NonNegativeFloat = 1
+    """The CPUs that Ray sets aside for each worker. Its sandboxes are not held to that."""
+    worker_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Custom resources that each worker takes, which pin it to the nodes that have them, as in `{sandboxes: 1}`."""
+    rank_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """The same for each rank, which also takes a CPU and, on CUDA, a GPU."""
+    timeout: PositiveFloat = 600
+    """Seconds to wait for the cluster to have room for the ranks, or for a worker while none is running."""

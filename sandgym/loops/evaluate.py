@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from sandgym.envs.datasets.stored import LazyTasks
+from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.errors import ConfigError
 from sandgym.loops.callbacks import Callback, start_recording
 from sandgym.loops.chat_models import load_chat_model
+from sandgym.loops.cluster import Cluster
 from sandgym.loops.config import Config, get_fixed_task_limit
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.job import Job
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.loops.trackers import add_trackers
-from sandgym.policy.chat import ChatModel
+from sandgym.policy.chat import ChatModel, Policy
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
@@ -32,6 +35,7 @@ async def run_tasks(
     quota: Quota | None = None,
     *,
     resume: bool = False,
+    cluster: Cluster | None = None,
 ) -> None:
     """Run `per_task` episodes on each task. `collect` gets them all, with those from before a resume."""
     folder = find_run_to_resume(out, resume, "run")
@@ -44,14 +48,14 @@ async def run_tasks(
         pool = await stack.enter_async_context(RolloutPool(config, quota))
         if pool.uses_model and config.model is None:
             raise ConfigError(f"model: the {config.agent.name} agent needs one; give --model, or --agent oracle")
-        task_set = await pool.preflight.filter_runnable(task_set)
-        tasks = task_set.list_split(config.split, config.count, config.seed, limit=get_fixed_task_limit(config))
-        if not tasks:
-            raise ConfigError(
-                f"held_out, or the tasks' own splits, leave no task in the {config.split} split; see `split`"
-            )
+        workers = await stack.enter_async_context(cluster.start_workers("run")) if cluster and config.workers else None
+        if workers:
+            tasks = list_tasks(config, task_set.without(workers.skipped_tasks))
+            workers.check_tasks(tasks.digest())
+        else:
+            tasks = list_tasks(config, await pool.preflight.filter_runnable(task_set))
+            await pool.prepare(tasks, len(tasks) * config.per_task)
         total = len(tasks) * config.per_task
-        await pool.prepare(tasks, total)
 
         def all_jobs(policy: ChatModel | None) -> Iterator[Job]:
             for draw, task in enumerate(tasks):
@@ -82,7 +86,7 @@ async def run_tasks(
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "run"))
         callback = start_recording(folder, callback)
 
-        def record(_: int, episode: Episode) -> None:
+        def record(episode: Episode) -> None:
             callback.on_episode(episode)
             stats.add(episode)
             collect(episode)
@@ -90,8 +94,20 @@ async def run_tasks(
         callback.on_phase("running", total - len(finished))
         started = time.monotonic()
         jobs = (job for job in all_jobs(policy) if job.id not in finished)
-        await pool.stream(pool.prefetcher.run_ahead_of(jobs, tasks), record)
+        if workers:
+            workers.connect(policy if isinstance(policy, Policy) else None, record)
+            await workers.stream(jobs)
+        else:
+            await pool.stream(pool.prefetcher.run_ahead_of(jobs, tasks), lambda _, episode: record(episode))
         callback.on_metrics({"step": 0, **stats.metrics(), "seconds": time.monotonic() - started})
+
+
+def list_tasks(config: Config, task_set: TaskSet) -> LazyTasks:
+    """List the tasks that `sandgym run` rolls out. A task's draw is its index."""
+    tasks = task_set.list_split(config.split, config.count, config.seed, limit=get_fixed_task_limit(config))
+    if not tasks:
+        raise ConfigError(f"held_out, or the tasks' own splits, leave no task in the {config.split} split; see `split`")
+    return tasks
 
 
 def _find_finished(folder: RunFolder, jobs: Iterable[Job]) -> set[str]:

@@ -18,7 +18,7 @@ MUTABLE_KEYS = (
     "count", "steps", "max_staleness", "max_refills", "max_logprob_gap", "eval_every", "checkpoint_every",
     "prestart_sandboxes", "float32_head", "callbacks", "keep_best", "curriculum", "teacher.engine",
     "learner.lora.merge_checkpoints", "eval.enabled", "learner.ranks", "learner.rank_timeout", "learner.audit_steps",
-    "workers", "ray", "checkpoint_store", "islands.timeout",
+    "workers", "ray", "checkpoint_store", "islands.timeout", "islands.store",
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
     "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine", "trackers",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
@@ -56,8 +56,8 @@ def load_stored_config(folder: RunFolder, config: Config) -> Config:
 def check_config_changes(folder: RunFolder, config: Config, also_fixed: Collection[str] = ()) -> None:
     """Raise ConfigError if `config` differs from the stored one in a key that a resume may not change."""
     stored = load_stored_config(folder, config)
-    old = _list_settings(stored)
-    new = _list_settings(config)
+    old = list_settings(stored)
+    new = list_settings(config)
     changes = {
         key: f"{key} from {old.get(key)!r:.60} to {new.get(key)!r:.60}"
         for key in old | new
@@ -78,7 +78,7 @@ def check_config_changes(folder: RunFolder, config: Config, also_fixed: Collecti
         log.info("resuming with changed settings: %s", ", ".join(changes.values()))
 
 
-def _list_settings(config: Config) -> dict[str, Any]:
+def list_settings(config: Config) -> dict[str, Any]:
     """Return the settings by dotted key, less secrets and how a judge is reached."""
     settings = remove_secrets(config.model_dump(mode="json"))
     for reward in settings["rewards"]:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ from sandgym.policy.precision import round_stochastically, set_linear_precision
 DEFAULT_CONTEXT = 8192
 ADAPTER_CONFIG = "adapter_config.json"
 DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+
+TORCH_GLOBALS = threading.RLock()
+"""Held while torch's default dtype or random state is changed, as two runs in one process may load at once."""
 
 Model = Any  # transformers' causal language models share no typed interface
 
@@ -132,7 +136,8 @@ def _from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     """Call `loader.from_pretrained` with no progress bar, and turn its failures into a ConfigError."""
     transformers.logging.disable_progress_bar()
     try:
-        return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
+        with TORCH_GLOBALS:
+            return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **options)
     except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise ConfigError(f"model: cannot load '{name}': {str(error).strip().splitlines()[0]}") from error
 

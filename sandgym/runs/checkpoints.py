@@ -18,7 +18,7 @@ from sandgym.errors import ConfigError, RunError
 FORMAT_VERSION = 1
 MANIFEST = "sandgym.json"
 
-CheckpointPart = Literal["policy", "critic", "optimizer", "schedule", "random", "cursor"]
+CheckpointPart = Literal["policy", "critic", "optimizer", "schedule", "random", "cursor", "islands"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def write(folder: Path, progress: Progress, fill: Callable[[Path], None]) -> Non
             with suppress(OSError):  # some mounted object stores have no modes
                 path.chmod(partial.stat().st_mode & 0o666)
         sizes = {name: path.stat().st_size for name, path in files.items()}
-        digests = {name: _hash_file(path) for name, path in files.items()}
+        digests = {name: hash_file(path) for name, path in files.items()}
         manifest = Manifest(FORMAT_VERSION, progress, sizes, digests)
         (partial / MANIFEST).write_text(_dump_manifest(manifest))
         for path in (*partial.rglob("*"), partial):
@@ -227,11 +227,12 @@ def _check_file(folder: Path, name: str, manifest: Manifest) -> None:
     size = manifest.sizes[name]
     if (folder / name).stat().st_size != size:
         raise ValueError(f"{name} is not the {size} bytes that were saved; copy it again")
-    if name in manifest.digests and _hash_file(folder / name) != manifest.digests[name]:
+    if name in manifest.digests and hash_file(folder / name) != manifest.digests[name]:
         raise ValueError(f"{name} has changed since it was saved, as its SHA-256 digest shows; copy it again")
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
+    """Compute a file's SHA-256 digest."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from sandgym.errors import ConfigError
-from sandgym.policy.models import Model
+from sandgym.policy.models import TORCH_GLOBALS, Model
 from sandgym.policy.precision import pick_matmul_dtype
 from sandgym.trainer.config import LoraConfig
 from sandgym.trainer.ranks import Ranks
@@ -51,7 +51,7 @@ def add_adapters(module: Model, lora: LoraConfig, seed: int) -> Any:
     """Put float32 adapters into `module`. Returns PEFT's wrapper, which saves them and switches them off."""
     targets = _find_targets(module, lora.targets)
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
-    with torch.random.fork_rng(devices=[]):
+    with TORCH_GLOBALS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed % 2**63)
         adapters = peft.get_peft_model(module, config).eval()
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sandgym.errors import ConfigError
-from sandgym.policy.models import count_kv_cache_bytes
+from sandgym.policy.models import TORCH_GLOBALS, count_kv_cache_bytes
 from sandgym.records import Row
 from sandgym.trainer.config import TrainConfig
 from sandgym.trainer.logprobs import LOGITS_PER_CHUNK, LogprobForward
@@ -46,7 +46,7 @@ class MemoryEstimate:
 def estimate_memory(hf_config: Any, config: TrainConfig, dtype: torch.dtype, context: int) -> MemoryEstimate:
     """Estimate a run's memory from the model's config alone."""
     try:
-        with torch.device("meta"):
+        with TORCH_GLOBALS, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(hf_config)
     except ValueError as error:
         raise ConfigError(f"model: {str(error).splitlines()[0]}") from None

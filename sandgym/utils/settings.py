@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -82,6 +83,12 @@ def one_or_more(value: Any) -> Any:
         return None
     items = value if isinstance(value, list | tuple) else [value]
     return [str(item) if isinstance(item, Path) else item for item in items]
+
+
+Location = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
+]
+"""A folder or a URL, which in Python may be a Path."""
 
 
 def expand_shorthand(data: Any, key: str) -> Any:

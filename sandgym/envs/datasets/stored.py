@@ -1,5 +1,6 @@
 """Tasks that stay on disk until they are used, so that a run's memory does not grow with the text of its tasks."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,11 @@ class LazyTasks(Sequence[Task]):
 
     def __init__(self, entries: Iterable[FixedTask]) -> None:
         self.entries = tuple(entries)
+
+    def digest(self) -> str:
+        """Return a hash of the tasks' ids and instructions."""
+        entries = [(task.id, [step.instruction for step in task.steps]) for task in self]
+        return hashlib.sha256(repr(entries).encode()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.entries)

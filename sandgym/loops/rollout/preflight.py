@@ -23,12 +23,14 @@ class Preflight:
         self._config = config
         self._agents = list(agents.values())
         self._provider = provider
+        self.skipped_tasks: set[str] = set()
         self._warned: set[str] = set()
 
     async def filter_runnable(self, tasks: TaskSet) -> TaskSet:
         """Raise one ConfigError for all the fixed tasks that cannot run here, or with `skip_broken` leave them out."""
         errors = await self.find_errors(tasks.fixed)
         report_broken_tasks(list(errors.values()), len(tasks.fixed) + len(tasks.families), self._config.skip_broken)
+        self.skipped_tasks |= errors.keys()
         return tasks.without(errors)
 
     async def check(self, tasks: Iterable[Task], *, needs_agent: bool = True) -> None:

@@ -10,7 +10,7 @@ What is right of the bars moves to undone/, and the run goes on with step 3, on 
 """
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count
@@ -63,9 +63,22 @@ class CheckpointWriter:
     config: Config
     learner: Learner
     template: "Template"
+    on_saved: Sequence[Callable[[Path, int], None]] = ()
+    """Each gets the folder and the step of every checkpoint, also when it is only renewed."""
 
     def save(self, progress: Progress, *, is_final: bool) -> None:
         """Write the checkpoint of `progress.step`, and prune old ones. If it exists, only its cursor is renewed."""
+        self._save(progress, is_final=is_final)
+        for notify in self.on_saved:
+            notify(self.run.checkpoint(progress.step), progress.step)
+
+    def save_best(self, progress: Progress) -> None:
+        """Replace the best checkpoint."""
+        self._write(self.run.best_checkpoint, progress, merge_adapter=True)
+        for notify in self.on_saved:
+            notify(self.run.best_checkpoint, progress.step)
+
+    def _save(self, progress: Progress, *, is_final: bool) -> None:
         existing = self.run.checkpoint(progress.step)
         final = self.run.checkpoint()
         is_whole_model = (existing / "config.json").exists()
@@ -79,10 +92,6 @@ class CheckpointWriter:
         if is_final and existing.exists():
             checkpoints.remove(existing)
         checkpoints.prune(final.parent, self.config.keep_checkpoints)
-
-    def save_best(self, progress: Progress) -> None:
-        """Replace the best checkpoint."""
-        self._write(self.run.best_checkpoint, progress, merge_adapter=True)
 
     def _write(self, target: Path, progress: Progress, *, merge_adapter: bool) -> None:
         from sandgym.policy.chat_files import save_chat_files  # it loads torch
@@ -117,7 +126,8 @@ def find_starting_checkpoint(
     with checkpoints.suggesting_fallback(source):
         manifest = checkpoints.read_manifest(source)
     has_critic = "values" in config.make_algorithm().required_scores and "state/critic.safetensors" in manifest.sizes
-    all_parts = [part for part in get_args(CheckpointPart) if part != "critic" or has_critic]
+    is_left_out = {"critic": not has_critic, "islands": not saved}  # another run's merges are not this one's
+    all_parts = [part for part in get_args(CheckpointPart) if not is_left_out.get(part)]
     start = StartingCheckpoint(source, manifest, parts or all_parts)
     stored_digest = start.progress.cursor.tasks
     if "cursor" in start.parts and stored_digest != data.digest():

@@ -1,6 +1,7 @@
 """What a training run draws from: its tasks, and any demonstrations."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sandgym.envs.datasets.taskset import SourceAmounts, TaskSet
@@ -35,14 +36,21 @@ class TrainingData:
 async def prepare_training_data(config: Config, pool: RolloutPool) -> TrainingData:
     """Load a run's tasks and demonstrations, and get the pool ready for them, unless no sandbox will ever start."""
     if config.uses_demonstrations and not config.eval.enabled:
-        tasks = await asyncio.to_thread(config.task_set)
-        data = await asyncio.to_thread(load_training_data, config, pool, split_tasks(config, tasks, tasks))
+        data = await asyncio.to_thread(load_unchecked_data, config, pool)
         if data.demonstrations and not data.demonstrations.needs_sandboxes:
             return data
-    return await asyncio.to_thread(load_training_data, config, pool, await pool.prepare_training())
+    return await asyncio.to_thread(_add_demonstrations, config, pool, await pool.prepare_training())
 
 
-def load_training_data(config: Config, pool: RolloutPool, splits: TaskSplits) -> TrainingData:
+def load_unchecked_data(config: Config, pool: RolloutPool, skipped: Collection[str] = ()) -> TrainingData:
+    """Load the same with no provider, less the `skipped` tasks, for a process that starts no sandbox."""
+    train = config.task_set().without(skipped)
+    has_own_tasks = config.eval.tasks and config.eval.enabled
+    evaluation = config.task_set(config.eval.tasks).without(skipped) if has_own_tasks else train
+    return _add_demonstrations(config, pool, split_tasks(config, train, evaluation))
+
+
+def _add_demonstrations(config: Config, pool: RolloutPool, splits: TaskSplits) -> TrainingData:
     """Add any demonstrations to the tasks. Raises ConfigError if there are none to learn from."""
     first_phase = config.phases[0]
     if not first_phase.uses_demonstrations:

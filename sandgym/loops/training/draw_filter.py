@@ -1,6 +1,7 @@
 """Which task draws are rolled out. A draw's task is fixed, so a task is drawn less often by skipping some of its draws.
 
 The chance that a draw is kept is the product of what the task weights, the curriculum and `draw_by_pass_rate` give.
+An island also skips the draws of the others.
 """
 
 import logging
@@ -31,6 +32,7 @@ class DrawFilter:
     def __init__(self, config: Config, tasks: TaskSet, cursor: Cursor) -> None:
         self._seed = config.seed
         self._tasks = tasks
+        self._islands = config.islands
         is_policys_own = not config.uses_demonstrations  # a demonstration says nothing of the policy's pass rate
         self._draws_by_pass_rate = config.draw_by_pass_rate and is_policys_own
         self._earlier_curriculum = cursor.curriculum  # which a phase without one passes on
@@ -71,7 +73,7 @@ class DrawFilter:
     def list_kept(self, start: int) -> Iterator[int]:
         """Yield the draws from `start` on that would be kept as things stand. It ends if no task has a chance."""
         last_with_chance = start
-        for draw in count(start):
+        for draw in filter(self._is_own, count(start)):
             chance = self._compute_chance(draw)
             if chance:
                 last_with_chance = draw
@@ -94,6 +96,16 @@ class DrawFilter:
                 self._pass_rates[first.kind] = (earlier_rate + statistics.fmean(solved)) / 2
             if self._curriculum:
                 self._curriculum.record(self._name_for_curriculum(first.task, first.kind), solved)
+
+    def _is_own(self, draw: int) -> bool:
+        """Deal each block of draws out among the islands, in an order that follows no source's or kind's."""
+        if not self._islands:
+            return True
+        block, position = divmod(draw, self._islands.count)
+        order = random.Random(derive_seed(self._seed, "islands", block)).sample(
+            range(self._islands.count), self._islands.count
+        )
+        return order[position] == self._islands.index
 
     def _compute_chance(self, draw: int) -> float:
         if not (self._task_weights or self._curriculum or self._draws_by_pass_rate):

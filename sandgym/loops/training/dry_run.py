@@ -6,8 +6,8 @@ from pathlib import Path
 from sandgym.errors import ConfigError, SandgymError
 from sandgym.loops.config import Config
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
-from sandgym.loops.rollout.pool import RolloutPool, split_tasks
-from sandgym.loops.training.data import load_training_data
+from sandgym.loops.rollout.pool import RolloutPool
+from sandgym.loops.training.data import load_unchecked_data
 from sandgym.loops.training.setup import check_trainable, load_user_code
 
 
@@ -21,9 +21,8 @@ async def check_config(config: Config, out: Path | None, *, resume: bool) -> lis
         load_user_code(config)
         if folder := find_run_to_resume(out, resume, "train"):
             check_config_changes(folder, config)
-        train = await asyncio.to_thread(config.task_set)
-        splits = split_tasks(config, train, config.task_set(config.eval.tasks) if config.eval.tasks else train)
-        load_training_data(config, pool, splits)
+        splits = (await asyncio.to_thread(load_unchecked_data, config, pool)).splits
+        train = splits.train
         tasks = train.list_split("train", config.groups_per_step, config.seed)
         pool.preflight.check_agents(tasks)
         report = [
@@ -57,7 +56,8 @@ def _check_model(config: Config, name: str) -> str:
         check_teacher(config, name)
     dtype = pick_dtype("float32" if config.dtype == "auto" else config.dtype, torch.device("cpu"), stored=None)
     estimate = estimate_memory(hf_config, config, dtype, context)
+    gigabytes = estimate.state / config.learner.ranks / 2**30
     return (
         f"Model: {estimate.parameters / 1e9:.2f}B parameters and a context of {context:,} tokens. In "
-        f"{name_dtype(dtype)}, the learner takes about {estimate.state / 2**30:.1f} GB before activations"
+        f"{name_dtype(dtype)}, each of the learner's devices needs about {gigabytes:.1f} GB before activations"
     )

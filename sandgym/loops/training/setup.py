@@ -2,59 +2,62 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sandgym.agents.base import Agent, uses_model
 from sandgym.errors import ConfigError
 from sandgym.loops.callbacks import Callback, start_recording
+from sandgym.loops.cluster import Cluster, RemoteWorkers
 from sandgym.loops.config import SFT_KEY_USES, Config
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.pool import RolloutPool
-from sandgym.loops.rollout.worker import LocalRolloutWorker, RolloutWorker
+from sandgym.loops.rollout.worker import LocalRolloutWorker
 from sandgym.loops.training.best_metric import BestMetric
 from sandgym.loops.training.checkpointing import (
     CheckpointWriter,
-    StartingCheckpoint,
     continue_cursor,
     find_starting_checkpoint,
     rewind_run,
 )
-from sandgym.loops.training.data import prepare_training_data
+from sandgym.loops.training.data import TrainingData, load_unchecked_data, prepare_training_data
 from sandgym.loops.training.empty_batches import EmptyBatchMonitor
 from sandgym.loops.training.user_callbacks import TrainingRun, UserCallbacks
 from sandgym.providers.quota import Quota
+from sandgym.runs.checkpoint_store import CheckpointStore
 from sandgym.runs.checkpoints import Progress, check_model_weights, read_manifest
 from sandgym.runs.folder import RunFolder
+from sandgym.runs.uploader import uploading
 from sandgym.trainer.advantages import check_estimator
 from sandgym.trainer.custom_loss import try_policy_loss
-from sandgym.trainer.learner import Learner
-from sandgym.utils.aio import run_in_thread, run_shielded
-from sandgym.utils.malloc import release_freed_memory
-
-if TYPE_CHECKING:
-    from sandgym.loops.inference import Inference
+from sandgym.utils.aio import run_in_thread
 
 log = logging.getLogger(__name__)
 
 
 async def train_embedded(
-    config: Config, out: Path | None, callback: Callback, quota: Quota | None, *, resume: bool
+    config: Config, out: Path | None, callback: Callback, quota: Quota | None, cluster: Cluster | None, *, resume: bool
 ) -> RunFolder:
-    """Train in this process. No run folder is made or changed until everything has been checked."""
+    """Train by sandgym's own loop. No run folder is made or changed until everything has been checked."""
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(RolloutPool(config, quota))
         model_name = check_trainable(config, pool.agents)
         user_callbacks = load_user_code(config)
+        store = CheckpointStore(config.checkpoint_store) if config.checkpoint_store else None
+        if store:
+            await asyncio.to_thread(store.prepare_folder, out, resume=resume)
         folder = find_run_to_resume(out, resume, "train")
         if folder:
             stack.enter_context(folder.lock())
             check_config_changes(folder, config)
 
-        data = await prepare_training_data(config, pool)
+        workers = (
+            await stack.enter_async_context(cluster.start_workers("train")) if cluster and config.workers else None
+        )
+        data = await _load_data(config, pool, workers)
         await asyncio.to_thread(check_model_weights, model_name)
         checkpoint = await asyncio.to_thread(find_starting_checkpoint, config, folder, data)
         stored = checkpoint.progress if checkpoint else Progress()
@@ -62,20 +65,16 @@ async def train_embedded(
 
         callback.on_phase(f"loading {model_name}")
         # Late, so that a bad config is refused before torch loads.
-        from sandgym.loops.inference import serve
-        from sandgym.loops.teacher import TeacherScoringWorker, serve_teacher
+        from sandgym.loops.teacher import TeacherScoringWorker
         from sandgym.loops.training.loop import TrainingLoop
+        from sandgym.loops.training.models import start_models
 
-        # The teacher is first, so that the others size themselves by the memory that it leaves.
-        teacher = await stack.enter_async_context(serve_teacher(config, model_name)) if config.teacher else None
-        inference = await stack.enter_async_context(serve(config, model_name, training=True))
-        learner = await run_in_thread(_make_learner, config, model_name, inference, checkpoint)
-        if inference.device.type == "cuda":  # a CPU would take minutes, and running out there kills with no error
-            callback.on_phase("trying the longest episode")
-            await run_shielded(inference.sync(learner.weights, start.step))  # the embedded engine then takes its cache
-            async with inference.sampler.yield_to_learner():
-                await run_in_thread(learner.check_memory, inference.policy.context)
-        first_sync = await run_shielded(inference.sync(learner.weights, start.step))
+        models = await start_models(config, model_name, checkpoint, cluster, callback, stack)
+        on_saved: list[Callable[[Path, int], None]] = []
+        if island := models.island:
+            has_checkpoint = bool(checkpoint and "islands" in checkpoint.parts)
+            await run_in_thread(partial(island.join, start.cursor.tasks, resume=resume, has_checkpoint=has_checkpoint))
+            on_saved.append(island.note_checkpoint)
 
         if folder:
             log.info("resuming %s at step %d", folder.path, start.step)
@@ -83,25 +82,30 @@ async def train_embedded(
         else:
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "train"))
             metrics_written = False
+        if store:
+            on_saved.append((await stack.enter_async_context(uploading(store, folder, config.keep_checkpoints))).add)
         earlier_lines = folder.metrics()
         callback = start_recording(folder, callback)
-        worker: RolloutWorker = LocalRolloutWorker(
-            config, pool, data.splits, inference.policy, callback.on_episode, data.demonstrations
+        policy = models.inference.policy
+        if workers:
+            workers.connect(policy, callback.on_episode)
+        worker = workers or LocalRolloutWorker(
+            config, pool, data.splits, policy, callback.on_episode, data.demonstrations
         )
         loop = TrainingLoop(
             config=config,
-            worker=TeacherScoringWorker(worker, teacher, config.sft_steps) if teacher else worker,
-            learner=learner,
-            inference=inference,
+            worker=TeacherScoringWorker(worker, models.teacher, config.sft_steps) if models.teacher else worker,
+            learner=models.learner,
+            inference=models.inference,
             callback=callback,
-            checkpoints=CheckpointWriter(folder, config, learner, inference.policy.template),
+            checkpoints=CheckpointWriter(folder, config, models.learner, policy.template, on_saved),
             best_metric=_follow_best_metric(config, folder),
             user_callbacks=user_callbacks,
             training_run=TrainingRun(folder, data.splits.train, start.cursor.task_weights),
             empty_batches=EmptyBatchMonitor(has_trained=any(line.get("trained_tokens") for line in earlier_lines)),
             tasks_by_phase=data.tasks_by_phase,
             held_out_ids=list(data.splits.held_out),
-            probe_gap=first_sync.probe_gap,
+            probe_gap=models.probe_gap,
         )
         await loop.run(start, metrics_written=metrics_written, is_new_run=not earlier_lines)
     return folder
@@ -147,18 +151,10 @@ def _follow_best_metric(config: Config, folder: RunFolder) -> BestMetric | None:
     return BestMetric(config.keep_best, read_manifest(best).progress.metrics if best.exists() else {}, config.sft_steps)
 
 
-def _make_learner(
-    config: Config, model_name: str, inference: "Inference", checkpoint: StartingCheckpoint | None
-) -> Learner:
-    from sandgym.policy.models import load_model
-    from sandgym.trainer.local_learner import LocalLearner
-    from sandgym.trainer.model import PolicyModel
-
-    module = load_model(model_name, inference.dtype, inference.device, float32_head=config.float32_head)
-    learner = LocalLearner(PolicyModel(module, config.learner.lora, config.seed), config, config.sampling.temperature)
-    if not learner.forward.shares_prefixes:
-        log.warning("%s cannot use tree attention, so its rows go through it one at a time", model_name)
-    if checkpoint:
-        checkpoint.load_into(learner)
-    release_freed_memory()
-    return learner
+async def _load_data(config: Config, pool: RolloutPool, workers: RemoteWorkers | None) -> TrainingData:
+    """Load the tasks. With workers, only they need a provider that can run those."""
+    if not workers:
+        return await prepare_training_data(config, pool)
+    data = await asyncio.to_thread(load_unchecked_data, config, pool, workers.skipped_tasks)
+    workers.check_tasks(data.digest())
+    return data

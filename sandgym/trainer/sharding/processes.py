@@ -23,8 +23,9 @@ PROGRAM = "import sys; from sandgym.trainer.sharding.rank import serve; serve(in
 class RankProcess(Protocol):
     """A process that holds a `Rank`."""
 
-    device: torch.device
-    """As that process numbers it."""
+    @property
+    def device(self) -> torch.device:
+        """Its device, as it numbers them."""
 
     def submit(self, payload: bytes) -> Future[bytes]:
         """Start `Rank.call`. The future fails if the process dies."""

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import eventually, write_task
 from letters import tiny_config
+from object_stores import serve_s3
 from safetensors.torch import load_file
 
 import sandgym
@@ -202,27 +203,16 @@ def test_a_manifest_cannot_lead_out_of_its_folder(finished, tmp_path):
         restored(finished, "copy", ["policy"])
 
 
-def test_the_policy_alone_is_restored_from_s3(finished, monkeypatch, tmp_path):
+def test_the_policy_alone_is_restored_from_s3(finished, monkeypatch):
     import s3fs
-    from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    variables = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
-    variables |= dict.fromkeys(["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"], "test") | {"DEFAULT_REGION": "us-east-1"}
-    variables |= dict.fromkeys(["CONFIG_FILE", "SHARED_CREDENTIALS_FILE"], str(tmp_path / "none"))
-    for name, value in variables.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    try:
+    with serve_s3(monkeypatch) as bucket:
         store = s3fs.S3FileSystem()
-        store.mkdir("bucket")
-        store.put(str(finished.checkpoint()), "bucket/saved", recursive=True)
-        store.rm("bucket/saved/state/optimizer.safetensors")
-        run = restored(finished, "s3://bucket/saved", ["policy"])
+        store.put(str(finished.checkpoint()), f"{bucket}/saved", recursive=True)
+        store.rm(f"{bucket}/saved/state/optimizer.safetensors")
+        run = restored(finished, f"{bucket}/saved", ["policy"])
         with pytest.raises(ConfigError, match="not a whole checkpoint"):
-            restored(finished, "s3://bucket/saved", ["optimizer"])
-    finally:
-        server.stop()
+            restored(finished, f"{bucket}/saved", ["optimizer"])
     assert torch.allclose(weights(run.checkpoint()), weights(finished.checkpoint()))
 
 
