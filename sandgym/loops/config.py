@@ -285,6 +285,10 @@ class Config(TrainConfig):
             held_out_by=self.held_out_by,
         )
 
+    def copy_for_ranks(self) -> Self:
+        unused = {"tasks": (), "eval": EvalConfig(), "agent": AgentChoice(), "provider": None, "rewards": ()}
+        return self.model_copy(update=unused | {"callbacks": ()})
+
     def dump_for_run_folder(self) -> dict[str, Any]:
         """Return every setting as plain data, with a list of the counts that the user set, which cap fixed tasks."""
         sections: dict[str, Config | EvalConfig] = {"count": self, "eval.count": self.eval}

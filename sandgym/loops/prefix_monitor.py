@@ -24,7 +24,7 @@ class PrefixMonitor(Callback):
         agent = episode.agent
         if agent in self._warned or not any(segment.ids for segment in trajectory.segments):
             return
-        first_turns = len({(turn.attempt, turn.step) for turn in episode.turns})
+        first_turns = len({(turn.attempt, turn.step) for turn in episode.turns}) or 1
         self._turns[agent] += max(0, trajectory.reply_count - first_turns)
         self._breaks[agent] += max(0, trajectory.conversation_count - first_turns)
         if self._turns[agent] >= MIN_TURNS and 2 * self._breaks[agent] > self._turns[agent]:

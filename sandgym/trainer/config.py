@@ -282,6 +282,10 @@ class TrainConfig(Settings):
         algorithm: type[Algorithm] = ALGORITHMS.get(self.algorithm) or plugins.load(self.algorithm)
         return algorithm(self)
 
+    def copy_for_ranks(self) -> Self:
+        """Copy it without the Python objects that a learner has no use for, and that may not pickle."""
+        return self
+
     @property
     def needs_reference(self) -> bool:
         """Whether tokens are also scored by `model` as it was loaded."""

@@ -1,15 +1,18 @@
 """Step rewards and turn scores reach the replies that earned them."""
 
+import os
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 from batches import make_episode
 from helpers import block, make_step, play, scripted_policy
+from letters import tiny_config
 from tiny import tiny_model
 
 import sandgym
-from sandgym import BashAgent, Task, Turn
+from sandgym import BashAgent, Message, Step, Task, Turn
 from sandgym.records import Group
 from sandgym.trainer.batch import Batch
 from sandgym.trainer.config import TrainConfig
@@ -94,3 +97,39 @@ def test_a_reward_function_scores_turns_with_a_list():
 
     [episode] = sandgym.run("hello", agent=agent, rewards=lambda episode: [1], retries=0)
     assert episode.outcome == "aborted" and "each of the 3 turns" in episode.reason
+
+
+class StepSpeaker:
+    async def run(self, env, chat):
+        reply = await chat.complete([Message("user", env.instruction)])
+        await env.sandbox.upload({"said": reply.text}, ".")
+
+
+def count_episodes_to_learn(tiny_folder, credit, seed):
+    """Train until 80% of the last three batches pass the first step, which wants a letter. The second is a coin."""
+    coin = random.Random(seed)
+
+    async def said_a_letter(shell):
+        return (await shell.download("said")).isalpha()
+
+    async def toss(shell):
+        return coin.random() < 0.5
+
+    def stop_when_learned(metrics, run):
+        recent = [episode.step_rewards[0] for episode in run.folder.episodes() if episode.step >= metrics["step"] - 3]
+        if len(recent) == 24 and sum(recent) >= 0.8 * 24:
+            raise sandgym.StopTraining
+
+    steps = Step(instruction="Say a letter.", grader=said_a_letter), Step(instruction="0123456789", grader=toss)
+    settings = {"tasks": [Task(steps=steps)], "agent": StepSpeaker, "loss": {"credit": credit}, "seed": seed}
+    settings |= {"steps": 60, "group_size": 8, "eval": {"enabled": False}, "checkpoint_every": 0, "concurrency": 1}
+    run = sandgym.train(tiny_config(tiny_folder, **settings), callbacks=stop_when_learned)
+    return sum(line.get("episodes", 0) for line in run.metrics())
+
+
+@pytest.mark.slow
+def test_step_credit_learns_an_easy_step_beside_a_noisy_one_in_fewer_episodes(tiny_folder):
+    seeds = range(int(os.environ.get("CREDIT_SEEDS", 3)))
+    counts = {by: [count_episodes_to_learn(tiny_folder, by, seed) for seed in seeds] for by in ("step", "episode")}
+    print(counts)
+    assert sum(counts["step"]) < sum(counts["episode"])

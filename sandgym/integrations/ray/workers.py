@@ -58,12 +58,13 @@ class RayWorkers:
         named = {source.path for source in (*config.tasks, *config.eval.tasks)}
         families = {name: family for name, family in DEFINED_FAMILIES.items() if name in named}
         try:
-            self._pickled_config = cloudpickle.dumps((config, families))
+            self._pickled_config = cloudpickle.dumps((config.model_copy(update={"callbacks": ()}), families))
         except Exception as error:  # pickling can raise anything
             raise ConfigError(f"workers: an object in the config cannot be sent to them: {error}") from error
         self._started: set[_Worker] = set()
         self._ready: list[_Worker] = []
-        self._has_ready = asyncio.Event()
+        self._workers_changed = asyncio.Event()
+        self._losses = 0
         self._reports: list[WorkerReport] = []
         self._all_reported = asyncio.Event()
         self._dead_owners: set[str] = set()
@@ -151,9 +152,10 @@ class RayWorkers:
         for keeper in self._keepers:
             if keeper.done():
                 keeper.result()
-        while not self._ready:
-            self._has_ready.clear()
-            await run_until_first(self._has_ready.wait(), self._wait_for_failure())
+        # At the start it waits for all, or the first to be ready would be given everything.
+        while not self._ready or len(self._ready) + self._losses < self._config.workers:
+            self._workers_changed.clear()
+            await run_until_first(self._workers_changed.wait(), self._wait_for_failure())
         return min(self._ready, key=lambda worker: worker.episodes)
 
     async def _wait_for_failure(self) -> Any:
@@ -175,7 +177,7 @@ class RayWorkers:
                     await worker.actor.connect.remote(self._policy and replace(self._policy, engine=None))  # type: ignore[arg-type]
                     failed_starts = 0
                     self._ready.append(worker)
-                    self._has_ready.set()
+                    self._workers_changed.set()
                     engine = self._policy.engine if self._policy else None
                     await run_until_first(relay_requests(worker.actor, engine), worker.is_lost.wait())
                 cause = "it stopped answering"
@@ -184,6 +186,8 @@ class RayWorkers:
             log.warning("a rollout worker was lost, and its groups in flight are played again: %s", cause)
             self._drop(worker)
             self._started.remove(worker)
+            self._losses += 1
+            self._workers_changed.set()
             self._dead_owners |= {report.owner_label} if report else set()
         raise RunError(f"{MAX_LOSSES} rollout workers in a row were lost as they started: {cause}")
 
@@ -200,12 +204,10 @@ class RayWorkers:
     async def _prepare(self, worker: _Worker) -> WorkerReport:
         """Wait for a node to have room for the worker, and for it to load the tasks."""
         config = self._config.ray
-        placed = asyncio.ensure_future(worker.actor.__ray_ready__.remote())
-        while not (await asyncio.wait([placed], timeout=config.timeout))[0]:
+        while not await _is_placed(worker.actor, config.timeout):
             if not self._ready:  # otherwise the run goes on without it
                 wanted = {"CPU": config.worker_cpus, **config.worker_resources}
                 raise ConfigError(f"workers: in {config.timeout:g} s, no node had room for one with {wanted}")
-        placed.result()
         report: WorkerReport = await worker.actor.prepare.remote(self._command, self._dead_owners)
         if self._reports and report.tasks_digest != self._reports[0].tasks_digest:
             raise ConfigError("workers: two of them have different tasks; every node needs the same")
@@ -232,6 +234,15 @@ class RayWorkers:
         """Have the coordinator's template find its tool format too, so that checkpoints get its stop tokens."""
         if self._policy and any(segment.tools for segment in episode.trajectory.segments):
             _ = self._policy.template.tool_format
+
+
+async def _is_placed(actor: Any, seconds: float) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            await actor.__ray_ready__.remote()
+    except TimeoutError:
+        return False
+    return True
 
 
 def _split_into_calls(jobs: Iterable[Job], size: int) -> Iterator[tuple[Job, list[int]]]:

@@ -91,7 +91,7 @@ def _make_learner(
         else:
             group = stack.enter_context(start_local_ranks(config.learner.ranks, inference.device))
         spec = LearnerSpec(
-            config=config,
+            config=config.copy_for_ranks(),
             model=name,
             dtype=inference.dtype,
             float32_head=config.float32_head,

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import cloudpickle
 from torch import Tensor
 
-from sandgym.errors import RunError, error_message
+from sandgym.errors import ConfigError, RunError, error_message
 from sandgym.records import Group
 from sandgym.trainer.algorithms.base import Algorithm
 from sandgym.trainer.learner import GapCheck
@@ -44,7 +44,11 @@ class ShardedLearner:
             methodcaller("start", spec, index, group.rendezvous, process.device)
             for index, process in enumerate(self._processes)
         ]
-        self._send([cloudpickle.dumps(start) for start in starts])
+        try:
+            payloads = [cloudpickle.dumps(start) for start in starts]
+        except Exception as error:  # pickling can raise anything
+            raise ConfigError(f"learner.ranks: an object in the config cannot be sent to them: {error}") from error
+        self._send(payloads)
 
     def run(self, function: Callable[[LocalLearner], T]) -> list[T]:
         """Apply `function` to each rank's learner, and list the results."""
@@ -61,6 +65,7 @@ class ShardedLearner:
         audit: Path | None = None,
     ) -> dict[str, float]:
         path = audit and audit.absolute()
+        algorithm = type(algorithm)(algorithm.config.copy_for_ranks())
         return self.run(lambda learner: learner.update(groups, algorithm, version, lr, check_gap, path))[0]
 
     def check_memory(self, context: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 
 import pytest
 import torch
@@ -139,3 +140,14 @@ def test_what_the_model_cannot_do_is_refused_before_a_folder_is_made(tiny_folder
     with pytest.raises(sandgym.ConfigError, match=named):
         sandgym.train(tiny_config(tiny_folder, **changes))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_run_on_two_ranks_learns_and_resumes_on_one(tiny_folder):
+    config = tiny_config(tiny_folder, eval={"enabled": False}, learner={"lr": 0.01, "audit_steps": [1]})
+    lock = threading.Lock()  # which cannot be pickled, and no rank needs
+    sharded = sandgym.train(config, steps=10, callbacks=lambda _: lock.locked(), out="o", **{"learner.ranks": 2})
+    alone = sandgym.train(config, steps=1)
+    assert cli("audit", alone.audit_path(1), sharded.audit_path(1)).returncode == 0
+    lines = sandgym.train(config, steps=12, out="o", resume=True).metrics()
+    assert sum(line["reward_mean"] for line in lines[-3:]) / 3 > 0.8
