@@ -36,7 +36,11 @@ def test_the_files_that_the_architecture_names_exist():
     assert len(paths) > 10 and [path for path in paths if not (CHECKOUT / "sandgym" / path).exists()] == []
 
 
-@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    [*sorted(CHECKOUT.glob("examples/*.yaml")), CHECKOUT / "examples/cluster/train.yaml"],
+    ids=lambda path: path.name,
+)
 def test_example_configs_load(path):
     assert load_config(path, {}).tasks
 

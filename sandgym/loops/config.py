@@ -115,7 +115,7 @@ class Config(TrainConfig):
     """For `run`: tasks taken from each family. If you set it and there is no family, it caps the fixed tasks."""
 
     trainer: TrainerChoice = EmbeddedTrainer()
-    """sandgym's own trainer or [verl](scaling.md): its name, or a table of `name` and the keys below."""
+    """sandgym's own trainer or [verl](verl.md): its name, or a table of `name` and the keys below."""
     steps: PositiveInt = 100
     """Training steps, of one batch each."""
     groups_per_step: PositiveInt = 8
@@ -230,6 +230,10 @@ class Config(TrainConfig):
     def _check_scaling_keys(self) -> Self:
         if self.workers > self.concurrency:
             raise ValueError("workers: each needs a share of concurrency; lower it")
+        engine = self.coplayers.engine
+        is_served = engine.name == "openai" or (isinstance(engine, VllmConfig) and engine.urls)
+        if self.workers and self.coplayers.model and not is_served:
+            raise ValueError("coplayers.engine: each worker would load the model; give it an endpoint, or vLLM's urls")
         if self.ray.rank_resources and not (self.ray.address and self.learner.ranks > 1):
             raise ValueError("ray.rank_resources: it is for learner.ranks on the cluster at ray.address")
         if self.ray.worker_resources and not (self.ray.address and self.workers):

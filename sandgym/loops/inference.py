@@ -141,16 +141,20 @@ def _add_training_requirements(
     requirements: ServerRequirements, config: Config, engine: VllmConfig, hf_config: Any, estimate: MemoryEstimate
 ) -> ServerRequirements:
     """Add how the servers take weights, and how they share a GPU with the learner."""
-    is_on_shared_gpu = requirements.device.type == "cuda" and _shares_device(engine, requirements.device)
+    is_in_process = config.learner.ranks == 1  # ranks have GPUs of their own
+    is_on_shared_gpu = (
+        is_in_process and requirements.device.type == "cuda" and _shares_device(engine, requirements.device)
+    )
     sleeps = is_on_shared_gpu and not config.max_staleness if engine.sleep is None else engine.sleep
     cache_bytes = requirements.context * models.count_kv_cache_bytes(hf_config, requirements.dtype)
+    learner_bytes = estimate.state - estimate.gradients if sleeps else estimate.state + estimate.activations
     requirements = replace(
         requirements,
         sync=_pick_sync(config, engine, hf_config),
         lora_rank=config.learner.lora.rank if config.learner.lora else 0,
         sleeps=sleeps,
         server_bytes=estimate.weights + cache_bytes,
-        learner_bytes=estimate.state - estimate.gradients if sleeps else estimate.state + estimate.activations,
+        learner_bytes=learner_bytes if is_in_process else 0,
     )
     if requirements.sync == "lora":
         log.warning(

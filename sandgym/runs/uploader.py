@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sandgym.errors import RunError, error_message
 from sandgym.runs.checkpoint_store import BEST, RECORD_FILES, CheckpointStore
+from sandgym.runs.checkpoints import read_manifest
 from sandgym.runs.folder import RunFolder
 from sandgym.utils.aio import run_shielded
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Upload:
     name: str
+    step: int
     snapshot: Path  # hard links to the checkpoint's files, which may be pruned or replaced meanwhile
     record_sizes: dict[str, int]
 
@@ -30,6 +32,8 @@ class CheckpointUploader:
     """Uploads one checkpoint at a time. If they come faster than that, those in between are skipped."""
 
     def __init__(self, store: CheckpointStore, run: RunFolder, keep: int | None) -> None:
+        self.stored_step = -1
+        """The step of the last checkpoint to resume from that this has uploaded."""
         self._store = store
         self._run = run
         self._keep = keep
@@ -42,6 +46,9 @@ class CheckpointUploader:
         self._is_closing = False
         self._thread = threading.Thread(target=self._work, name="sandgym-upload", daemon=True)
         self._thread.start()
+        store.mark_folder(run.path)
+        if run.best_checkpoint.exists():  # in case an earlier run ended before it was uploaded
+            self.add(run.best_checkpoint, read_manifest(run.best_checkpoint).progress.step)
 
     def add(self, checkpoint: Path, step: int) -> None:
         """Queue a checkpoint that has just been saved, with the run's records as they are now."""
@@ -56,7 +63,7 @@ class CheckpointUploader:
         sizes = {name: (self._run.path / name).stat().st_size for name in RECORD_FILES}
         with self._changed:
             skipped = self._waiting.get(is_best)
-            self._waiting[is_best] = _Upload(BEST if is_best else f"step-{step:06}", snapshot, sizes)
+            self._waiting[is_best] = _Upload(f"{BEST if is_best else 'step'}-{step:06}", step, snapshot, sizes)
             self._changed.notify()
         if skipped:
             shutil.rmtree(skipped.snapshot)
@@ -81,6 +88,7 @@ class CheckpointUploader:
             try:
                 self._store.upload(upload.name, upload.snapshot, self._run.path, upload.record_sizes)
                 self._failures.pop(is_best, None)
+                self.stored_step = self.stored_step if is_best else upload.step
                 self._store.prune(self._keep)
             except Exception as error:  # training goes on, and the next checkpoint may have more luck
                 self._failures[is_best] = f"{upload.name} was not uploaded: {error_message(error)}"

@@ -35,11 +35,16 @@ def test_another_machine_resumes_from_the_last_whole_checkpoint(config, monkeypa
     second = sandgym.train(config, steps=4, out="second", resume=True, keep_checkpoints=1)
     assert second.metrics()[:3] == first.metrics() and len(second.metrics()) == 5 and second.best_checkpoint.exists()
     assert list(second.episodes())[:8] == list(first.episodes())
-    assert list_whole() == ["best", "step-000004"] and not list(Path("store/step-000009").glob("*.*"))
+    assert list_whole() == ["best-000001", "step-000004"] and not list(Path("store/step-000009").glob("*.*"))
     stored_bytes = sum(path.stat().st_size for path in Path("store/records").iterdir())
     assert stored_bytes <= sum(path.stat().st_size for path in second.path.glob("*.*"))
     with pytest.raises(ConfigError, match="is at step 4, ahead of first"):
         sandgym.train(config, steps=5, out="first", resume=True)
+    sandgym.train(config, steps=4, checkpoint_store=None, out="unrelated")
+    with pytest.raises(ConfigError, match="holds another run than unrelated"):
+        sandgym.train(config, steps=5, out="unrelated", resume=True)
+    with pytest.raises(ConfigError, match="each needs its own"):
+        sandgym.train(config, islands={"count": 2, "index": 1, "store": "s"}, out="island", resume=True)
 
 
 def test_training_does_not_wait_for_an_upload(config, monkeypatch):
@@ -57,6 +62,8 @@ def test_training_does_not_wait_for_an_upload(config, monkeypatch):
 
 
 def test_a_store_that_fails_is_reported_and_marks_nothing_whole(config, monkeypatch):
+    config |= {"keep_best": "step"}
+
     def upload(store, name, source, real=ObjectStore.upload):
         if "optimizer" in name:
             raise StoreError("the network is down")
@@ -67,7 +74,7 @@ def test_a_store_that_fails_is_reported_and_marks_nothing_whole(config, monkeypa
         sandgym.train(config, steps=1, out="o")
     assert list_whole() == [] and RunFolder.open("o").checkpoint().exists()
     sandgym.train(config, steps=1, out="o", resume=True)
-    assert list_whole() == ["step-000001"]
+    assert list_whole() == ["best-000001", "step-000001"]
 
 
 def test_a_store_that_cannot_be_written_is_refused_at_the_start(config):

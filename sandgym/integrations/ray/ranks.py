@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from sandgym.errors import ConfigError
 from sandgym.integrations.ray.worker_actor import follow_driver
 from sandgym.loops.config import Config
+from sandgym.policy.config import VllmConfig
 from sandgym.policy.engines.vllm.launch import find_free_port
 from sandgym.trainer.sharding.processes import RankGroup
 from sandgym.trainer.sharding.rank import Rank
@@ -49,6 +50,7 @@ class RayRankProcess:
 @contextmanager
 def start_ray_ranks(config: Config, device: torch.device) -> Iterator[RankGroup]:
     """Run the ranks for the length of the block, on as few nodes as will hold them."""
+    _check_gpus(config, device)
     gpus = int(device.type == "cuda")
     bundle = {"CPU": 1.0, **config.ray.rank_resources, **({"GPU": 1.0} if gpus else {})}
     with ExitStack() as stack:
@@ -65,3 +67,14 @@ def start_ray_ranks(config: Config, device: torch.device) -> Iterator[RankGroup]
             processes.append(RayRankProcess(actor_class.remote(Path.cwd(), sys.path), own_device))
             stack.callback(processes[-1].kill)
         yield RankGroup(processes, ray.get(processes[0].actor.find_rendezvous.remote()))
+
+
+def _check_gpus(config: Config, device: torch.device) -> None:
+    """Raise ConfigError if the ranks would leave the cluster's GPUs idle unasked, or could be given vLLM's."""
+    if device.type == "cpu" and config.device == "auto" and ray.cluster_resources().get("GPU"):
+        raise ConfigError("device: ranks use this node's kind of device; run this on a GPU node, or set device=cpu")
+    node_id = ray.get_runtime_context().get_node_id()
+    offered = sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == node_id)
+    taken = len(config.engine.gpus) if isinstance(config.engine, VllmConfig) else 0
+    if taken and offered + taken > torch.cuda.device_count():
+        raise ConfigError("engine.gpus: Ray could give them to ranks; start it on this node with only the other GPUs")

@@ -1,7 +1,7 @@
 """What islands tell each other through their store. Each writes only its own files.
 
     islands/1.json           its settings and its model's digest, as it joined
-    status/1.json            its step, and the first round that it could still need
+    status/1.json            its step, the first round that it could still need, and the first that it has kept
     rounds/7-1.safetensors   its change in round 7, in float32
     rounds/7-1.json          written after that: its digest, and that of the weights that it started from
 
@@ -52,7 +52,7 @@ class Exchange:
         self._store = ObjectStore(config.store, "islands.store")
         self._is_cancelled = is_cancelled
         self._last_seen: dict[int, tuple[Any, float]] = {}  # each island's status, and when this one first saw that
-        self._first_kept_round = 0
+        self._first_kept_round = 0  # of which this process has removed all earlier ones
 
     def join(self, identity: Mapping[str, Any], *, may_rejoin: bool) -> None:
         """Announce this island. Raises ConfigError unless those that have joined have the same `identity`."""
@@ -83,15 +83,26 @@ class Exchange:
         if self._read_json(f"islands/{self._config.index}.json") is None:
             raise ConfigError(f"islands.store: {self._store.url} does not have this run's earlier merges")
 
+    def check_rounds_kept(self, first_round: int) -> None:
+        """Raise ConfigError if an island has removed its change for a round that this one has yet to merge."""
+        for index, status in enumerate(self._read_statuses()):
+            if status["kept"] > first_round:
+                raise ConfigError(
+                    f"islands: this one would go on from round {first_round}, and island {index} has kept only those "
+                    f"from {status['kept']}. Resume from a later checkpoint, or start all anew in a new store"
+                )
+
     def report(self, step: int, first_needed_round: int) -> None:
         """Tell the others that this island is alive, and remove its changes that none of them can need again."""
-        self._write_json(f"status/{self._config.index}.json", {"step": step, "needs": first_needed_round})
-        statuses = [self._read_json(f"status/{index}.json") for index in range(self._config.count)]
-        first_needed = min(status["needs"] if status else 0 for status in statuses)
-        for number in range(self._first_kept_round, first_needed):
+        index = self._config.index
+        statuses = self._read_statuses()
+        statuses[index]["needs"] = first_needed_round
+        kept = max(statuses[index]["kept"], min(status["needs"] for status in statuses))
+        self._write_json(f"status/{index}.json", {"step": step, "needs": first_needed_round, "kept": kept})
+        for number in range(self._first_kept_round, kept):
             for suffix in ("json", "safetensors"):
-                self._store.remove(f"rounds/{number}-{self._config.index}.{suffix}")
-        self._first_kept_round = max(self._first_kept_round, first_needed)
+                self._store.remove(f"rounds/{number}-{index}.{suffix}")
+        self._first_kept_round = kept
 
     def push(self, round_name: int | str, change: Tensors, base_digest: str) -> None:
         """Publish this island's change to the weights with `base_digest`, unless it has for this round."""
@@ -142,6 +153,10 @@ class Exchange:
             total = {name: total[name] + value for name, value in change.items()} if total else change
             own = change if index == self._config.index else own
         return {name: value / self._config.count for name, value in total.items()}, own
+
+    def _read_statuses(self) -> list[dict[str, int]]:
+        names = (f"status/{index}.json" for index in range(self._config.count))
+        return [self._read_json(name) or {"needs": 0, "kept": 0} for name in names]
 
     def _read_change(self, round_name: int | str, index: int, base_digest: str) -> Tensors:
         name = f"rounds/{round_name}-{index}"

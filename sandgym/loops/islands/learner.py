@@ -1,5 +1,7 @@
 """An island as a `Learner`: each update ends with a merge, so the policy version that it makes is the merged one."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +20,8 @@ from sandgym.runs.checkpoint_store import BEST
 from sandgym.trainer.algorithms.base import Algorithm
 from sandgym.trainer.learner import GapCheck, Learner
 
+log = logging.getLogger(__name__)
+
 # Islands may differ in what a resume may change, but for the first keys, and also in the second. Digests stand for
 # the model and the tasks.
 SHARED_KEYS = (
@@ -33,6 +37,8 @@ class IslandLearner:
     def __init__(self, learner: Learner, config: Config, is_cancelled: Callable[[], bool]) -> None:
         assert config.islands
         self.weights = learner.weights
+        self.last_safe_step: Callable[[], float] = lambda: math.inf
+        """Gives the step of the newest checkpoint that would outlast this machine, if they are uploaded."""
         self._learner = learner
         self._config = config
         self._exchange = Exchange(config.islands, is_cancelled)
@@ -46,16 +52,23 @@ class IslandLearner:
     def partially_updated(self) -> bool:
         return self._is_unmerged or self._learner.partially_updated
 
-    def join(self, tasks_digest: str, *, resume: bool, has_checkpoint: bool) -> None:
-        """Check this island against the others. With a checkpoint of its own, that has been done before."""
+    def join(self, step: int, tasks_digest: str, *, resume: bool, has_checkpoint: bool) -> None:
+        """Check this island against the others, and begin at `step`. With a checkpoint of its own, it has joined."""
+        self._merger.start(step)
         try:
             if has_checkpoint:
                 self._exchange.check_joined()
-                return
-            identity = {"the model's weights": hash_tensors(self.weights.tensors()), "the tasks": tasks_digest}
-            self._exchange.join(identity | _list_shared_settings(self._config), may_rejoin=resume)
+            else:
+                identity = {"the model's weights": hash_tensors(self.weights.tensors()), "the tasks": tasks_digest}
+                self._exchange.join(identity | _list_shared_settings(self._config), may_rejoin=resume)
+            self._exchange.check_rounds_kept(self._merger.rounds)
         except StoreError as error:
             raise ConfigError(f"islands.store: {error}") from error
+
+    def warn_if_unmerged(self) -> None:
+        """Say so if the run has ended with weights that are this island's alone."""
+        if not self._merger.has_shared_weights:
+            log.warning("this island stopped before its last step, so its final model is not the mean of all islands'")
 
     def note_checkpoint(self, folder: Path, step: int) -> None:
         """Note that the run has saved `step`, and so will not need the rounds before it again."""
@@ -71,13 +84,12 @@ class IslandLearner:
         check_gap: GapCheck,
         audit: Path | None = None,
     ) -> dict[str, float]:
-        self._merger.before_update(version + 1)
+        self._merger.check_others()
         metrics = self._learner.update(groups, algorithm, version, lr, check_gap, audit)
         started = time.monotonic()
         self._is_unmerged = True
         try:
-            # From the checkpoint before the newest, which may be damaged, or not uploaded yet.
-            self._exchange.report(version + 1, first_needed_round=[0, 0, *self._rounds_by_checkpoint.values()][-2])
+            self._exchange.report(version + 1, self._find_first_needed_round())
             self._merger.merge(version + 1)
         except RunError:
             with suppress(RunError):
@@ -109,6 +121,11 @@ class IslandLearner:
         self._learner.load(folder, parts)
         if "islands" in parts:
             self._merger.load(folder)
+
+    def _find_first_needed_round(self) -> int:
+        """Return the round of the checkpoint before the newest safe one, which could yet be damaged."""
+        safe = [rounds for step, rounds in self._rounds_by_checkpoint.items() if step <= self.last_safe_step()]
+        return safe[-2] if len(safe) > 1 else 0
 
 
 def _list_shared_settings(config: Config) -> dict[str, Any]:

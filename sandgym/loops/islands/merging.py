@@ -21,9 +21,14 @@ STATE_FILE = "state/islands.safetensors"
 class Merger(Protocol):
     rounds: int
     """The number of the next round to be merged."""
+    has_shared_weights: bool
+    """Whether the learner's weights are those of all islands."""
 
-    def before_update(self, step: int) -> None:
-        """Get ready for the update that makes step `step`. If it raises, no weight has moved."""
+    def start(self, step: int) -> None:
+        """Begin with the learner's weights, which are those after `step` steps."""
+
+    def check_others(self) -> None:
+        """Before an update, raise RunError if an island that is waited for has stayed away."""
 
     def merge(self, step: int) -> None:
         """Exchange changes after that update, and put the result in the learner."""
@@ -43,13 +48,17 @@ class StrictAveraging:
 
     def __init__(self, learner: Learner, exchange: Exchange) -> None:
         self.rounds = 0
+        self.has_shared_weights = True
         self._learner = learner
         self._exchange = exchange
         self._anchor: Tensors = {}
 
-    def before_update(self, step: int) -> None:
-        self.rounds = step - 1
-        self._anchor = self._anchor or self._learner.read_parameters(list(self._learner.list_parameters()))
+    def start(self, step: int) -> None:
+        self.rounds = step
+        self._anchor = self._learner.read_parameters(list(self._learner.list_parameters()))
+
+    def check_others(self) -> None:
+        """Do nothing, as each merge waits for them."""
 
     def merge(self, step: int) -> None:
         base_digest = hash_tensors(self._anchor.items())
@@ -84,6 +93,7 @@ class DecoupledMerging:
 
     def __init__(self, learner: Learner, exchange: Exchange, config: IslandsConfig, last_step: int) -> None:
         self.rounds = 0
+        self.has_shared_weights = True
         self._learner = learner
         self._exchange = exchange
         self._config = config
@@ -94,18 +104,21 @@ class DecoupledMerging:
         self._pushed = 0  # rounds
         self._push_steps: list[int] = []  # of each fragment's last push
 
-    def before_update(self, step: int) -> None:
-        if not self._anchor:
+    def start(self, step: int) -> None:
+        if not self._anchor:  # or a checkpoint has brought it
             self._anchor = self._learner.read_parameters(list(self._learner.list_parameters()))
             self._momentum = {name: torch.zeros_like(value) for name, value in self._anchor.items()}
-            self._push_steps = [step - 1] * len(self._fragments)
+            self._push_steps = [step] * len(self._fragments)
+
+    def check_others(self) -> None:
         if self.rounds < self._pushed:
             self._exchange.check_alive(self._exchange.list_missing(self.rounds), self._last_step)
 
     def merge(self, step: int) -> None:
         while self.rounds < self._pushed and not self._exchange.list_missing(self.rounds):
             self._merge_round()
-        if step == self._last_step:
+        self.has_shared_weights = step == self._last_step
+        if self.has_shared_weights:
             self._take_final_mean()
             return
         while self._pushed - self.rounds < min(self._config.in_flight, len(self._fragments)):
@@ -123,14 +136,14 @@ class DecoupledMerging:
     def save(self, folder: Path) -> None:
         tensors = {f"anchor/{name}": value for name, value in self._anchor.items()}
         tensors |= {f"momentum/{name}": value for name, value in self._momentum.items()}
-        counts = json.dumps([self.rounds, self._pushed, self._push_steps])
+        counts = json.dumps([self.rounds, self._pushed, self._push_steps, self.has_shared_weights])
         save_file(tensors, folder / STATE_FILE, metadata={"counts": counts})
 
     def load(self, folder: Path) -> None:
         if not (folder / STATE_FILE).exists():
             raise ConfigError("the checkpoint is not that of a decoupled island")
         with safe_open(folder / STATE_FILE, "pt") as file:
-            self.rounds, self._pushed, self._push_steps = json.loads(file.metadata()["counts"])
+            self.rounds, self._pushed, self._push_steps, self.has_shared_weights = json.loads(file.metadata()["counts"])
             for label in list(file.keys()):
                 kind, _, name = label.partition("/")
                 (self._anchor if kind == "anchor" else self._momentum)[name] = file.get_tensor(label).clone()

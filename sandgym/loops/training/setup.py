@@ -46,8 +46,9 @@ async def train_embedded(
         pool = await stack.enter_async_context(RolloutPool(config, quota))
         model_name = check_trainable(config, pool.agents)
         user_callbacks = load_user_code(config)
-        store = CheckpointStore(config.checkpoint_store) if config.checkpoint_store else None
-        if store:
+        store = None
+        if config.checkpoint_store:
+            store = CheckpointStore(config.checkpoint_store, config.islands.index if config.islands else None)
             await asyncio.to_thread(store.prepare_folder, out, resume=resume)
         folder = find_run_to_resume(out, resume, "train")
         if folder:
@@ -73,7 +74,8 @@ async def train_embedded(
         on_saved: list[Callable[[Path, int], None]] = []
         if island := models.island:
             has_checkpoint = bool(checkpoint and "islands" in checkpoint.parts)
-            await run_in_thread(partial(island.join, start.cursor.tasks, resume=resume, has_checkpoint=has_checkpoint))
+            join = partial(island.join, start.step, start.cursor.tasks, resume=resume, has_checkpoint=has_checkpoint)
+            await run_in_thread(join)
             on_saved.append(island.note_checkpoint)
 
         if folder:
@@ -83,7 +85,10 @@ async def train_embedded(
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "train"))
             metrics_written = False
         if store:
-            on_saved.append((await stack.enter_async_context(uploading(store, folder, config.keep_checkpoints))).add)
+            uploader = await stack.enter_async_context(uploading(store, folder, config.keep_checkpoints))
+            on_saved.append(uploader.add)
+            if island:
+                island.last_safe_step = lambda: uploader.stored_step
         earlier_lines = folder.metrics()
         callback = start_recording(folder, callback)
         policy = models.inference.policy
@@ -108,6 +113,8 @@ async def train_embedded(
             probe_gap=models.probe_gap,
         )
         await loop.run(start, metrics_written=metrics_written, is_new_run=not earlier_lines)
+        if island:
+            island.warn_if_unmerged()
     return folder
 
 

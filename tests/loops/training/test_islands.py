@@ -84,6 +84,17 @@ async def test_islands_learn_and_end_with_the_same_weights(tiny_folder, islands,
     assert torch.equal(weights(runs[0].checkpoint()), weights(runs[1].checkpoint()))
     assert all(run.metrics()[-1]["merges"] >= 4 for run in runs)
     assert not Path("store/rounds/0-0.safetensors").exists()
+    with pytest.raises(ConfigError, match="has kept only those from"):  # a machine that was lost with its checkpoints
+        await sandgym.train_async(island(tiny_folder, 1, islands, steps=14, **changes), out="new", resume=True)
+
+
+def test_a_decoupled_island_that_is_stopped_says_that_its_model_is_its_own(tiny_folder, caplog):
+    def stop(metrics):
+        if metrics["step"]:
+            raise sandgym.StopTraining
+
+    sandgym.train(island(tiny_folder, 0, DECOUPLED), callbacks=stop)
+    assert "is not the mean of all islands'" in caplog.text
 
 
 def train_in_process(config, out):
