@@ -21,10 +21,10 @@ from sandgym.loops.progress import ProgressPrinter, is_interactive
 from sandgym.loops.trackers import add_trackers
 from sandgym.loops.training.setup import train_embedded
 from sandgym.loops.verl_config import VerlTrainer
-from sandgym.plugins import loading_files_once
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
+from sandgym.utils.python_files import loading_files_once
 
 T = TypeVar("T")
 TaskSource = str | Path | Family | Task | Sequence[Task] | Mapping[str, Any]

@@ -3,15 +3,10 @@
 import inspect
 import os
 import pkgutil
-import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.metadata import entry_points
-from importlib.util import find_spec, module_from_spec
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -29,8 +24,6 @@ from sandgym.errors import ConfigError
 from sandgym.utils.settings import Settings, describe_validation_error
 
 GIVEN_IN_PYTHON = "<python>"  # the module, in a stored config, of an object that cannot be imported
-
-_earlier_modules = ContextVar[frozenset[str] | None]("earlier_modules", default=None)
 
 
 class _ObjectName(str):
@@ -81,34 +74,6 @@ def load(target: str) -> Any:
         return pkgutil.resolve_name(target)
     except Exception as error:
         raise ConfigError(f"cannot load '{target}': {type(error).__name__}: {error}") from error
-
-
-@contextmanager
-def loading_files_once() -> Iterator[None]:
-    """In the block, `run_file` and `load` share a file's module. Across blocks, `run_file` sees edits to it."""
-    token = _earlier_modules.set(frozenset(sys.modules))
-    try:
-        yield
-    finally:
-        _earlier_modules.reset(token)
-
-
-def run_file(path: Path) -> Mapping[str, Any]:
-    """Run a Python file, and return what it defines."""
-    name = path.stem
-    earlier = _earlier_modules.get()
-    is_shared = earlier is not None and name not in earlier and name.isidentifier()
-    spec = find_spec(name) if is_shared else None
-    if not (spec and spec.has_location and spec.origin and path.samefile(spec.origin)):
-        return runpy.run_path(str(path))
-    if name not in sys.modules:
-        sys.modules[name] = module = module_from_spec(spec)
-        try:  # not by an import, whose cached bytecode would be a copy of the tasks' answers that nothing hides
-            exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return vars(sys.modules[name])
 
 
 def bind_options(choice: "Choice") -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from sandgym.cli.trace import trace
 from sandgym.cli.train import train
 from sandgym.cli.view import view
 from sandgym.errors import ConfigError, SandgymError
-from sandgym.plugins import loading_files_once
+from sandgym.utils.python_files import loading_files_once
 from sandgym.utils.redaction import redact
 
 app = App(

@@ -140,3 +140,15 @@ def test_a_sets_tasks_stay_on_disk():
     Path("rows/tasks.jsonl").unlink()
     with pytest.raises(sandgym.RunError, match="must stay in place"):
         tasks.draw(0, seed=0)
+
+
+def test_a_family_that_is_passed_is_the_one_used_though_a_later_one_has_its_name():
+    def make(kind):
+        @sandgym.family
+        def twin(draw):
+            return Task(kind=kind, steps=(make_step(),), files={"salt": str(draw.rng.random())})
+
+        return twin
+
+    first, second = make("first"), make("second")
+    assert [sandgym.load_tasks(family, count=1)[0].kind for family in (first, second)] == ["first", "second"]

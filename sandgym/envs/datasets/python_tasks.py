@@ -9,6 +9,7 @@ from sandgym import plugins
 from sandgym.envs.datasets.family import Family, hide_source
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
+from sandgym.utils.python_files import run_file
 
 LIST_NAME = "TASKS"
 
@@ -19,7 +20,7 @@ def load_python_file(path: Path, *, can_import_beside: bool) -> Sequence[Family 
     if can_import_beside and folder not in sys.path:
         sys.path.append(folder)
     try:
-        namespace = plugins.run_file(path)
+        namespace = run_file(path)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{path}: {type(error).__name__}: {error}") from error
     families = [value for value in namespace.values() if isinstance(value, Family)]

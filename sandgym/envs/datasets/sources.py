@@ -70,6 +70,7 @@ class SourceConfig(Settings):
         fields = data if isinstance(data, dict) else {"path": data}
         path = fields.get("path")
         if isinstance(path, Family):
+            DEFINED_FAMILIES[path.name] = path  # another of that name may have been defined since
             return validate(fields | {"path": path.name})
         if isinstance(path, Path):
             return validate(fields | {"path": str(path)})
