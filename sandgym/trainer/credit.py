@@ -12,13 +12,18 @@ By their summed rewards, which are equal, neither episode would teach anything.
 import statistics
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sandgym.records import Episode
 from sandgym.trainer.advantages import group_advantages
 
 if TYPE_CHECKING:
     from sandgym.trainer.config import TrainConfig
+
+
+class _PlayedStep(NamedTuple):
+    task_return: float
+    replies: list[int]
 
 
 def needs_credit(episodes: Sequence[Episode], config: "TrainConfig") -> bool:
@@ -40,7 +45,7 @@ def compute_reply_advantages(episodes: Sequence[Episode], config: "TrainConfig")
 def has_unequal_credit(episodes: Sequence[Episode], config: "TrainConfig") -> bool:
     """Return whether a group's episodes differ in some step or turn, by the reward that `drop_groups_by` names."""
     for step in zip_longest(*(_list_steps(episode, config) for episode in episodes)):
-        if len({task_return for task_return, _ in filter(None, step)}) > 1:
+        if len({played.task_return for played in step if played}) > 1:
             return True
     if config.drop_groups_by == "task_reward":
         return False
@@ -53,28 +58,28 @@ def _compute_step_advantages(episodes: Sequence[Episode], config: "TrainConfig")
     steps = [_list_steps(episode, config) for episode in episodes]
     for step in zip_longest(*steps):
         played = {member: entry for member, entry in enumerate(step) if entry}
-        task_returns = [task_return for task_return, _ in played.values()]
-        returns = [played[member][0] + _sum_episode_scores(episodes[member]) for member in played]
+        task_returns = [entry.task_return for entry in played.values()]
+        returns = [played[member].task_return + _sum_episode_scores(episodes[member]) for member in played]
         # As with a whole group, reward functions alone do not decide unless the config says so.
         if config.drop_groups_by == "task_reward" and len(set(task_returns)) < 2:
             returns = task_returns
         for member, advantage in zip(played, group_advantages(returns, config.loss.advantage), strict=True):
-            advantages[member] |= dict.fromkeys(played[member][1], advantage)
+            advantages[member] |= dict.fromkeys(played[member].replies, advantage)
     return advantages
 
 
-def _list_steps(episode: Episode, config: "TrainConfig") -> list[tuple[float, list[int]]]:
-    """List the return and the replies of each step that an episode played. Without step credit, it is all one step."""
+def _list_steps(episode: Episode, config: "TrainConfig") -> list[_PlayedStep]:
+    """List the steps that an episode played. Without step credit, it is all one step."""
     replies = episode.trajectory.replies
     if config.loss.credit == "episode" or not episode.step_starts:
-        return [(episode.task_reward or 0.0, replies)]
+        return [_PlayedStep(episode.task_reward or 0.0, replies)]
     starts = episode.step_starts
     rewards = list(episode.step_rewards[: len(starts)])
     rewards[-1] = min(episode.step_rewards[len(starts) - 1 :])  # so that breaking the next step's start costs something
     ends = [*starts[1:], len(episode.trajectory.segments)]
     returns = _discount(rewards, config.loss.credit_discount)
     return [
-        (step_return, [reply for reply in replies if start <= reply < end])
+        _PlayedStep(step_return, [reply for reply in replies if start <= reply < end])
         for step_return, start, end in zip(returns, starts, ends, strict=True)
     ]
 

@@ -188,12 +188,13 @@ class LocalLearner:
 
         scale = self._scaler.pick_scale(loss_weights.max().item())
         result = MiniBatchResult(loss_tokens=len(index), loss_scale=scale)
-        own_logprobs = torch.zeros_like(loss_weights)
+        own_logprobs = torch.zeros_like(loss_weights)  # 0 where another rank has the token
         packed_before = self.forward.packed_tokens
         with_entropy = config.entropy > 0 and not algorithm.is_supervised
         for micro_batch in self.forward.micro_batches(samples, self._temperature(algorithm), with_entropy=with_entropy):
             if "old_logprobs" not in scores:
-                tokens.old_logprobs[micro_batch.index] = own_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
+                own_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
+                tokens.old_logprobs[micro_batch.index] = micro_batch.logprobs.detach()
             inputs = LossInputs(
                 tokens=tokens.select(micro_batch.index),
                 logprobs=micro_batch.logprobs,

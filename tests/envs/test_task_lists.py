@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 import yaml
-from helpers import cli_in_process, load, play, rewards, scripted_policy
+from helpers import cli_in_process, load, make_step, play, rewards, scripted_policy
 from repositories import import_rows
 from task_checks import check
 

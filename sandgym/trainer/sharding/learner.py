@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import cloudpickle
 from torch import Tensor
 
-from sandgym.errors import ConfigError, RunError, error_message
+from sandgym.errors import ConfigError, RunError
 from sandgym.records import Group
 from sandgym.trainer.algorithms.base import Algorithm
 from sandgym.trainer.learner import GapCheck
@@ -122,18 +122,18 @@ class ShardedLearner:
 
     def _end_all(self, calls: Sequence[Future[bytes]], replies: Sequence[RankReply | None]) -> None:
         """Kill the ranks, and raise RunError. One that died comes first, as the others only report its absence."""
-        deaths = {index: call.exception() for index, call in enumerate(calls) if call.done() and call.exception()}
-        causes = [
-            f"rank {index} died: {error_message(error):.600}"
-            for index, error in deaths.items()
-            if isinstance(error, Exception)
-        ]
-        causes += [
-            f"rank {index} failed: {reply.error}" for index, reply in enumerate(replies) if reply and reply.error
-        ]
-        stuck = [index for index, call in enumerate(calls) if not call.done()]
-        no_answer = f"; rank {stuck[0]} did not answer" if stuck and not deaths else ""
-        self._failure = f"the learner's {causes[0]}{no_answer}. --resume goes on from the last checkpoint"
+        deaths = []
+        failures = []
+        silences = []
+        for index, (call, reply) in enumerate(zip(calls, replies, strict=True)):
+            if not call.done():
+                silences.append(f"rank {index} did not answer")
+            elif call.exception():
+                deaths.append(f"rank {index} died: {call.exception()!s:.600}")
+            elif reply and reply.error:
+                failures.append(f"rank {index} failed: {reply.error}")
+        cause = deaths[0] if deaths else "; ".join(failures[:1] + silences[:1])
+        self._failure = f"the learner's {cause}. --resume goes on from the last checkpoint"
         self.partially_updated = True
         for process in self._processes:
             process.kill()
