@@ -47,6 +47,7 @@ def test_another_machine_resumes_from_the_last_whole_checkpoint(config, monkeypa
         sandgym.train(config, islands={"count": 2, "index": 1, "store": "s"}, out="island", resume=True)
 
 
+@pytest.mark.slow
 def test_training_does_not_wait_for_an_upload(config, monkeypatch):
     last_step_is_done = threading.Event()
     upload = ObjectStore.upload
@@ -61,6 +62,7 @@ def test_training_does_not_wait_for_an_upload(config, monkeypatch):
     assert list_whole() == ["step-000003"] and not Path("o/.uploads").exists()
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_is_reported_and_marks_nothing_whole(config, monkeypatch):
     config |= {"keep_best": "step"}
 

@@ -108,6 +108,7 @@ def test_the_index_names_a_damaged_line_each_time_it_is_opened(caplog):
     assert caplog.text.count("line 2 is damaged") == 2
 
 
+@pytest.mark.slow
 def test_a_changed_checkpoint_is_refused_and_the_last_whole_one_named(tiny_folder):
     config = tiny_config(tiny_folder, steps=2, group_size=2, checkpoint_every=1, eval={"count": 1})
     final = sandgym.train(config, out="o").checkpoint()

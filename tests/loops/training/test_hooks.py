@@ -97,6 +97,7 @@ def test_a_resume_goes_on_under_other_weights_and_repeats_no_task(config, monkey
     assert len({episode.task for episode in trained}) == 12
 
 
+@pytest.mark.slow
 def test_the_early_stopping_example_stops_and_the_best_checkpoint_is_kept(config):
     assert all(len((EXAMPLES / name).read_text().splitlines()) < 30 for name in ("early_stopping.py", "custom_loss.py"))
     settings = {"callbacks": "examples.early_stopping:stop_on_plateau", "keep_best": "eval_success", "group_size": 12}
@@ -151,6 +152,7 @@ def test_a_mistyped_best_metric_stops_the_run_at_its_first_line(config):
         sandgym.train(config, keep_best="eval_sucess")
 
 
+@pytest.mark.slow
 def test_the_custom_loss_example_trains_and_logs_its_metric(config):
     def first_step(**loss):
         return sandgym.train(config, steps=1, group_size=12, loss=loss).metrics()[1]
@@ -161,6 +163,7 @@ def test_the_custom_loss_example_trains_and_logs_its_metric(config):
     assert line["grad_norm"] != pytest.approx(reinforce["grad_norm"]) == first_step()["grad_norm"]
 
 
+@pytest.mark.slow
 def test_an_algorithm_a_family_an_agent_and_an_estimator_are_given_as_objects(config):
     class Cautious(sandgym.GRPO):
         def loss(self, inputs):

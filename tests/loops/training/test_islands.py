@@ -51,6 +51,7 @@ def test_fragments_are_of_about_the_same_size():
     assert split_into_fragments({"a": 1}, 8) == [["a"]]
 
 
+@pytest.mark.slow
 async def test_strict_islands_take_the_mean_of_their_steps_on_their_own_draws(tiny_folder):
     runs = await train_both(tiny_folder, steps=2, groups_per_step=2, group_size=6)
     changes = [weights_of_round(0, index) for index in (0, 1)]

@@ -203,6 +203,7 @@ def test_a_manifest_cannot_lead_out_of_its_folder(finished, tmp_path):
         restored(finished, "copy", ["policy"])
 
 
+@pytest.mark.slow
 def test_the_policy_alone_is_restored_from_s3(finished, monkeypatch):
     import s3fs
 

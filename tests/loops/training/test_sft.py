@@ -64,6 +64,7 @@ def test_tasks_with_no_solution_are_refused(tiny_folder):
         sandgym.train(tiny_config(tiny_folder, algorithm="sft"))
 
 
+@pytest.mark.slow
 def test_a_warm_start_is_evaluated_and_resumed_like_any_other_steps(tiny_folder):
     settings = {
         "algorithm": "ppo",

@@ -98,6 +98,7 @@ def test_gradients_that_stay_non_finite_stop_the_run(tiny_folder, monkeypatch):
         sandgym.train(tiny_config(tiny_folder, algorithm="ppo", group_size=2))
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_and_each_draw_is_used_once(tiny_folder):
     def run(seed):
         folder = sandgym.train(tiny_config(tiny_folder, steps=3, groups_per_step=2, group_size=3), seed=seed)
