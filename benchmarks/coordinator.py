@@ -5,7 +5,6 @@ episodes of a step are in flight at once. Run it by scripts/offline.sh.
 """
 
 import asyncio
-import resource
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -13,7 +12,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from growth import InstantEngine
-from measure import MODEL, Metrics, run_in_subprocess
+from measure import MODEL, Metrics, read_peak_mb, run_in_subprocess
 
 import sandgym
 from sandgym.policy.engine import Completion, Request
@@ -44,15 +43,23 @@ class InstantProvider(sandgym.Provider):
         yield InstantSandbox()
 
 
-class CountingEngine(InstantEngine):
-    """Also notes the most episodes that had begun and not ended."""
+class GatheringEngine(InstantEngine):
+    """Holds back first turns until `in_flight` episodes have begun, as otherwise the first would end before that."""
 
-    in_flight = 0
-    most_in_flight = 0
+    def __init__(self, ids: tuple[int, ...], in_flight: int) -> None:
+        super().__init__(ids)
+        self._in_flight = in_flight
+        self._begun = 0
+        self._all_begun = asyncio.Event()
 
     async def generate(self, request: Request) -> Completion:
-        self.in_flight += (request.turn == 0) - (request.turn == TURNS - 1)
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        if request.turn == 0:
+            all_begun = self._all_begun
+            self._begun += 1
+            if self._begun % self._in_flight == 0:
+                all_begun.set()
+                self._all_begun = asyncio.Event()
+            await all_begun.wait()
         return await super().generate(request)
 
 
@@ -76,7 +83,7 @@ def measure_coordinator(in_flight: int) -> Metrics:
     from sandgym.runs.checkpoints import Cursor
 
     template = Template(load_tokenizer(MODEL), {})
-    engine = CountingEngine(template.encode("```bash\nls\n```<|im_end|>"))
+    engine = GatheringEngine(template.encode("```bash\nls\n```<|im_end|>"), in_flight)
     settings = {"tasks": "coordinator:listings", "provider": "coordinator:InstantProvider", "algorithm": "ppo"}
     settings |= {"workers": WORKERS, "concurrency": in_flight, "limits": {"turns": TURNS}, "eval": {"enabled": False}}
     config = load_config(settings, {"groups_per_step": in_flight // GROUP_SIZE, "steps": EPISODES // in_flight})
@@ -84,7 +91,7 @@ def measure_coordinator(in_flight: int) -> Metrics:
     async def play(folder: sandgym.RunFolder) -> Metrics:
         async with connect(config) as cluster, cluster.start_workers("train") as workers:
             workers.connect(Policy(engine, template, 10**6, 1.0), folder.add_episode)
-            idle_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            idle_mb = read_peak_mb()
             started, cpu_started = time.monotonic(), time.process_time()
             turns = 0
             async with RolloutScheduler(config, config.task_set(), workers, 0, Cursor()) as scheduler:
@@ -94,11 +101,9 @@ def measure_coordinator(in_flight: int) -> Metrics:
                     scheduler.mark_batch_consumed()
             assert turns == EPISODES * TURNS
             return {
-                "in flight": engine.most_in_flight,
                 "turns a second": turns / (time.monotonic() - started),
                 "CPU ms a turn": 1000 * (time.process_time() - cpu_started) / turns,
                 "idle MB": idle_mb,
-                "peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
             }
 
     with tempfile.TemporaryDirectory() as scratch:
