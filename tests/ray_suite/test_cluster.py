@@ -2,18 +2,19 @@
 
 import asyncio
 import os
+import subprocess
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import cli, eventually, find_pids, json_lines, make_step, unique_sleep, write_task
+from helpers import SANDGYM, eventually, find_pids, json_lines, make_step, unique_sleep, write_task
 from letters import Speaker, tiny_config
 from safetensors.torch import load_file
 from tiny import save_wide_model
 
 import sandgym
-from sandgym import ConfigError, Task
+from sandgym import ConfigError, RunFolder, Task
 from sandgym.runs.checkpoints import read_manifest
 from sandgym.trainer.audit import compare_audits
 
@@ -64,6 +65,12 @@ def test_workers_and_ranks_on_two_nodes_train_as_one_process_does(tiny_folder, o
     )
 
 
+def test_run_samples_through_the_coordinator(tiny_folder, on_ray):
+    settings = {"model": str(tiny_folder), "per_task": 3, "limits": {"turns": 2, "tokens_per_turn": 3}}
+    alone, spread = (sandgym.run("hello", **settings, **more) for more in ({}, on_ray))
+    assert [e.trajectory.ids(3) for e in spread] == [e.trajectory.ids(3) for e in alone]
+
+
 def test_run_spreads_over_workers_within_one_cap_and_resumes(on_ray, tmp_path):
     class Timer:
         uses_model = False
@@ -100,12 +107,15 @@ def test_a_workers_refusal_and_a_resource_that_no_node_has_are_explained(on_ray)
         sandgym.run([Task(steps=(make_step(),))], agent="oracle", **on_ray)
 
 
-def test_with_no_address_ray_is_started_here_and_stdout_stays_json(tiny_folder):
-    result = cli(
-        "run", "hello", "--model", tiny_folder, "-n", 3, "workers=1", "limits={turns: 2, tokens_per_turn: 3}", "--json"
-    )
-    assert result.returncode == 0, result.stderr
-    assert [len(episode["trajectory"]["segments"]) for episode in json_lines(result.stdout)] == [4] * 3
+def test_with_no_address_ray_is_started_here_and_sigterm_leaves_a_checkpoint(tiny_folder):
+    small = f"model={tiny_folder}", "steps=999", "group_size=2", "eval.enabled=false", "limits.tokens_per_turn=2"
+    command = [*SANDGYM, "train", "demo", *small, "workers=1", "checkpoint_every=0", "--out", "o", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        first_lines = [process.stdout.readline() for _ in range(3)]
+        process.terminate()
+        lines = json_lines("".join(first_lines) + process.stdout.read())
+    assert process.returncode == 130 and lines == RunFolder.open("o").metrics()
+    assert RunFolder.open("o").checkpoint(lines[-1]["step"]).exists()
 
 
 @pytest.mark.timeout(600)

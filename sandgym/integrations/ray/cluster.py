@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import signal
+import threading
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import TYPE_CHECKING
@@ -48,11 +50,14 @@ async def connect(config: Config) -> AsyncIterator[RayCluster]:
         yield RayCluster(config)
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # On this thread, since Ray has the processes that it starts die with the thread that started them.
         _init(config)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"ray.address: cannot use Ray: {' '.join(str(error).split())[:300]}") from error
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit with no checkpoint
     try:
         yield RayCluster(config)
     finally:
