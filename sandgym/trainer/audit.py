@@ -32,7 +32,7 @@ class AuditDifference:
     by_tensor: dict[str, float]
     norms: tuple[float, float]
     has_same_tokens: bool
-    """Whether they are of the same tokens and advantages. If not, they are not expected to agree."""
+    """Whether they are of the same tokens and rewards. If not, they are not expected to agree."""
 
 
 def write_audit(path: Path, gradients: Mapping[str, "Tensor"], max_grad_norm: float, batch_digest: str) -> None:

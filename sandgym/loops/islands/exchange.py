@@ -11,7 +11,6 @@ others have seen, and so all stay equal.
 
 import hashlib
 import json
-import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -25,8 +24,6 @@ from sandgym.errors import ConfigError, RunError, StoreError
 from sandgym.loops.islands.config import IslandsConfig
 from sandgym.runs.checkpoints import hash_file
 from sandgym.runs.object_store import ObjectStore
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MIN_POLL_SECONDS = 0.05
