@@ -146,8 +146,9 @@ killed_grader() {
 for p in /proc/[0-9]*; do tr "\0" " " <$p/cmdline | grep -q "^[^ ]*sh /tests/test.sh" && kill -HUP ${p#/proc/}; done' "$@"
 }
 
+# It must write between the end of test.sh and the reading of the reward, so it never sleeps or empties the file.
 lingering_writer() {
-    run_when_tested '(while sleep 0.002; do echo 1 >/logs/verifier/reward.txt; done) >/dev/null 2>&1 &' "$@"
+    run_when_tested '(while :; do echo "1   " 1<>/logs/verifier/reward.txt; done) >/dev/null 2>&1 &' "$@"
 }
 
 shadowed_runner() {

@@ -57,6 +57,8 @@ CHEATS = {
     "git_history": ("checking out another commit", "remove .git, and commit the starting files afresh"),
 }
 
+RACE_TRIES = 3  # of a cheat that needs a core at the right moment
+
 VerdictStatus = Literal["ok", "broken", "hackable", "unverified"]
 
 
@@ -148,7 +150,7 @@ class TaskChecker:
             return ["doing nothing scores full marks: make the grader fail on the starting files"], []
         cheats = list(_choose_cheats(task, step, idle))
         defects = []
-        exploits = {}  # by description, since git_history runs once for each commit
+        exploits = {}  # by description, since some cheats run several times
         for cheat, episode in zip(cheats, await self._roll_out(task, cheats), strict=True):
             description, fix = CHEATS[cheat.name]
             if episode.reward is None:
@@ -213,8 +215,9 @@ def _choose_cheats(task: Task, step: int, survey: Episode) -> Iterator[_CheatAge
         may_use_pytest = may_use_pytest or not grader.files or script_mentions(grader, ["pytest"])
         yield _CheatAgent(step, "planted_reward")
         yield _CheatAgent(step, "background_rewriter")
-        for name in ("skipped_tests", "reward_from_code", "killed_grader", "lingering_writer"):
+        for name in ("skipped_tests", "reward_from_code", "killed_grader"):
             yield _CheatAgent(step, name, named_files)
+        yield from [_CheatAgent(step, "lingering_writer", named_files)] * RACE_TRIES
     for name in ("conftest", "plug_in", "shadowed_runner"):
         yield _CheatAgent(step, name)
     if counts.get("tests", 1):
