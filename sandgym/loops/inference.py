@@ -66,7 +66,7 @@ class Inference:
         reply = await self.sampler.generate(request)
         logits = await run_in_thread(weights.logits, [prompt + reply.ids[:-1]], len(reply.ids))
         logprobs = torch.log_softmax(logits[0] / PROBE_TEMPERATURE, -1)[range(len(reply.ids)), list(reply.ids)]
-        return (logprobs.cpu() - torch.tensor(reply.logprobs)).abs().tolist()
+        return (logprobs.cpu() - torch.tensor(reply.logprobs, dtype=torch.float32)).abs().tolist()
 
 
 @asynccontextmanager

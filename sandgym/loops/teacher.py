@@ -76,7 +76,7 @@ class EmbeddedTeacher:
         for row in rows:
             samples.append(Sample(row, offset=token_count))
             token_count += len(row.positions)
-        logprobs = torch.zeros(token_count)
+        logprobs = torch.zeros(token_count, dtype=torch.float32)
         for micro_batch in self._forward.micro_batches(samples, self._temperature):
             logprobs[micro_batch.index.cpu()] = micro_batch.logprobs.cpu()
         return logprobs.tolist()

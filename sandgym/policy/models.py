@@ -29,7 +29,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 TORCH_GLOBALS = threading.RLock()
-"""Held while torch's default dtype or random state is changed, as two runs in one process may load at once."""
+"""Held while torch's default dtype or random state is changed, as two runs in one process may load at once.
+
+The other run may meanwhile be training, so no code outside this lock may rely on the default dtype.
+"""
 
 Model = Any  # transformers' causal language models share no typed interface
 

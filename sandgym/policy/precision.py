@@ -52,7 +52,8 @@ def dither(weights: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     nearest = weights.to(dtype)
     generator = torch.Generator(weights.device).manual_seed(zlib.crc32(name.encode()))
     half = 0.5 - torch.finfo(torch.float32).eps / torch.finfo(dtype).eps  # just short of a tie
-    fraction = torch.empty(weights.shape, device=weights.device).uniform_(-half, half, generator=generator)
+    fraction = torch.empty(weights.shape, dtype=torch.float32, device=weights.device)
+    fraction.uniform_(-half, half, generator=generator)
     neighbour = nearest.nextafter(fraction.sign().to(dtype) * torch.finfo(dtype).max)
     return weights.float() + fraction.abs_() * (neighbour.float() - nearest.float())
 

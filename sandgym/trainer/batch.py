@@ -39,19 +39,19 @@ class Batch:
                 self._samples_by_sequence.append(samples)
                 self._samples_by_group[sequence.group] += samples
 
-        def column(values: Sequence[float]) -> Tensor:
-            return torch.tensor(values, device=device)
+        def column(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=device)
 
         self.samples = [sample for samples in self._samples_by_sequence for sample in samples]
         self.tokens = TokenData(
-            sequence=column(sequence_of_token),
-            group=column([sequences[number].group for number in sequence_of_token]),
+            sequence=column(sequence_of_token, torch.int64),
+            group=column([sequences[number].group for number in sequence_of_token], torch.int64),
             rewards=column([float(sequences[number].reward) for number in sequence_of_token]),
-            advantages=column(advantages).float(),
+            advantages=column(advantages),
             sampler_logprobs=column(sampler_logprobs),
-            versions=column(versions),
-            replies=column(replies),
-            old_logprobs=torch.full([len(sequence_of_token)], torch.nan, device=device),
+            versions=column(versions, torch.int64),
+            replies=column(replies, torch.int64),
+            old_logprobs=column([torch.nan] * len(sequence_of_token)),
             teacher_logprobs=column(teacher_logprobs) if teacher_logprobs else None,
         )
 

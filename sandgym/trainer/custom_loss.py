@@ -32,13 +32,13 @@ def try_policy_loss(name: str, *, has_reference: bool, has_teacher: bool) -> Non
     """Try a user's loss on made-up tokens, so that a broken one is refused before any rollout is paid for."""
     import torch
 
-    logprobs = torch.tensor([-1.0, -2.0, -0.5, -3.0])
+    logprobs = torch.tensor([-1.0, -2.0, -0.5, -3.0], dtype=torch.float32)
     sequence = torch.tensor([0, 0, 1, 1])
     tokens = TokenData(
         sequence=sequence,
         group=sequence * 0,
         rewards=sequence.float(),
-        advantages=sequence - 0.5,
+        advantages=sequence.float() - 0.5,
         sampler_logprobs=logprobs,
         versions=sequence * 0,
         replies=sequence * 0 + 1,

@@ -33,7 +33,7 @@ class ValueHead(torch.nn.Linear):
     """
 
     def __init__(self, model: Model) -> None:
-        super().__init__(model.get_output_embeddings().weight.shape[1], 1, device=model.device)
+        super().__init__(model.get_output_embeddings().weight.shape[1], 1, dtype=torch.float32, device=model.device)
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():

@@ -165,3 +165,18 @@ def test_a_resume_in_bfloat16_keeps_the_master_weights_and_logs_what_each_sync_c
     assert 0.01 < lines[1]["sync_changed_fraction"] < 0.2
     assert json.loads((checkpoint / "config.json").read_text())["dtype"] == "bfloat16"
     assert torch.equal(AutoModelForCausalLM.from_pretrained(checkpoint).lm_head.weight, second.bfloat16())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes", [{"dtype": "bfloat16"}, {"algorithm": "ppo", "learner": {"lora": {}}}, {"loss": {"policy": "gspo"}}]
+)
+def test_a_run_ignores_the_default_dtype_that_another_sets_while_it_loads(tiny_folder, changes):
+    config = tiny_config(tiny_folder, steps=2, max_refills=8, eval={"enabled": False}, **changes)
+    expected = load_file(sandgym.train(config, out="plain").checkpoint() / "model.safetensors")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        run = sandgym.train(config, out="disturbed")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(load_file(run.checkpoint() / "model.safetensors"), expected, rtol=0, atol=1e-6)
