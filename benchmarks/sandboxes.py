@@ -53,7 +53,9 @@ def time_wide_run(width: int) -> Metrics:
     agent = {"name": "sandboxes:BarrierAgent", "width": width}
     episode_count = max(width, MIN_EPISODES)
     start = time.monotonic()
-    episodes = sandgym.run("hello", agent=agent, per_task=episode_count, concurrency=width, retries=0)
+    episodes = sandgym.run(
+        "hello", agent=agent, per_task=episode_count, concurrency=width, retries=0, record_diffs=False
+    )
     assert all(episode.solved for episode in episodes)
     seconds = time.monotonic() - start - BarrierAgent.seconds_measuring
     return {"ms": seconds / episode_count * 1000, "sandbox_mb": BarrierAgent.megabytes / width}

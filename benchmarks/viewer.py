@@ -15,6 +15,7 @@ from pathlib import Path
 from measure import Comparison, read_peak_mb
 
 import sandgym
+from sandgym.records import BatchRecord
 
 EPISODES = 100_000
 GROUP_SIZE = 8
@@ -22,17 +23,26 @@ EPISODES_PER_STEP = 256
 
 
 def pad_run(run: sandgym.RunFolder, originals: list[sandgym.Episode]) -> None:
-    """Add renamed copies of `originals` to a run until it has `EPISODES` episodes."""
-    for number in range(EPISODES - len(originals)):
-        names = {
-            "id": f"train-{number}",
-            "group": f"train-{number // GROUP_SIZE}",
-            "split": "train",
-            "step": number // EPISODES_PER_STEP,
-        }
-        run.add_episode(replace(originals[number % len(originals)], **names))
-        if number % EPISODES_PER_STEP == 0:
-            run.add_metrics({"step": number // EPISODES_PER_STEP + 1, "reward_mean": 0.5})
+    """Add steps of renamed copies of `originals` to a training run until it has `EPISODES` episodes."""
+    first_line = run.metrics()[1]
+    numbers = range(len(originals), EPISODES)
+    for version, start in enumerate(range(0, len(numbers), EPISODES_PER_STEP), 1):
+        episodes = [
+            replace(
+                originals[number % len(originals)],
+                id=f"copy-{number}",
+                group=f"copy-{number // GROUP_SIZE}",
+                task=f"task-{number // GROUP_SIZE}",
+                split="train",
+                step=version,
+            )
+            for number in numbers[start : start + EPISODES_PER_STEP]
+        ]
+        for episode in episodes:
+            run.add_episode(episode)
+        groups = tuple({episode.group for episode in episodes})
+        run.add_batch(BatchRecord(version + 1, groups, tuple(episode.id for episode in episodes)))
+        run.add_metrics(first_line | {"step": version + 1})
 
 
 def time_viewer(run: Path) -> tuple[float, float]:
@@ -42,7 +52,7 @@ def time_viewer(run: Path) -> tuple[float, float]:
     with subprocess.Popen(argv, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(run.parent)}) as server:
         assert server.stdout
         url = re.findall(r"http\S+", server.stdout.readline().decode())[0]
-        for endpoint in ("runs", "curves", "grid", "aborts", "episodes"):
+        for endpoint in ("runs", "diagnosis", "curves", "tasks", "aborts", "episodes"):
             urllib.request.urlopen(f"{url}api/{endpoint}?run={run.name}").read()
         seconds = time.monotonic() - start
         megabytes = read_peak_mb(server.pid)
@@ -54,8 +64,8 @@ def run_benchmark() -> Iterator[Comparison]:
     """Yield the reading time over the viewer's, at first and then with its index already built."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        originals = sandgym.run(config="demo", count=10, out=out)
-        pad_run(sandgym.RunFolder.open(out), originals)
+        run = sandgym.train("demo", steps=1, eval={"count": 10}, out=out)
+        pad_run(run, list(run.episodes()))
         start = time.monotonic()
         with (out / "episodes.jsonl").open() as lines:
             assert sum(bool(json.loads(line)) for line in lines) == EPISODES

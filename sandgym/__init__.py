@@ -10,6 +10,7 @@ _MODULE_OF = {
     "BashAgent": "agents.bash",
     "ExternalAgent": "agents.external",
     "ToolsAgent": "agents.tools",
+    "diagnose": "api",
     "load_tasks": "api",
     "run": "api",
     "run_async": "api",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from sandgym.agents.bash import BashAgent as BashAgent
     from sandgym.agents.external import ExternalAgent as ExternalAgent
     from sandgym.agents.tools import ToolsAgent as ToolsAgent
+    from sandgym.api import diagnose as diagnose
     from sandgym.api import load_tasks as load_tasks
     from sandgym.api import run as run
     from sandgym.api import run_async as run_async

@@ -1,6 +1,7 @@
 """The commands `run` and `train` as Python functions, and the loading of tasks."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, closing, nullcontext
@@ -23,8 +24,12 @@ from sandgym.loops.training.setup import train_embedded
 from sandgym.loops.verl_config import VerlTrainer
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode
+from sandgym.runs.analysis.diagnosis import diagnose_run
+from sandgym.runs.analysis.diagnosis.evidence import Finding
+from sandgym.runs.analysis.indexed_run import IndexedRun
 from sandgym.runs.folder import RunFolder
 from sandgym.utils.python_files import loading_files_once
+from sandgym.utils.terminal import escape_controls
 
 T = TypeVar("T")
 TaskSource = str | Path | Family | Task | Sequence[Task] | Mapping[str, Any]
@@ -99,10 +104,13 @@ async def train_async(
 ) -> RunFolder:
     """Train by `config`, which is a YAML file, a preset's name or a mapping. `settings` override its keys."""
     folder = Path(out) if out else None
+    display = _choose_display(progress)
     with loading_files_once():
-        return await train_policy(
-            load_config(config, settings), folder, _choose_display(progress), quota, resume=resume
-        )
+        run = await train_policy(load_config(config, settings), folder, display, quota, resume=resume)
+    if isinstance(display, ProgressPrinter):
+        for finding in await asyncio.to_thread(diagnose, run):
+            print(escape_controls(str(finding)), file=sys.stderr)
+    return run
 
 
 def train(
@@ -116,6 +124,12 @@ def train(
 ) -> RunFolder:
     """Train, as `train_async` does, from code that is not async."""
     return _run_blocking(train_async(config, out=out, resume=resume, quota=quota, progress=progress, **settings))
+
+
+def diagnose(run: RunFolder | str | Path) -> list[Finding]:
+    """List what is wrong with a run. This reads all its episodes once."""
+    with IndexedRun(run.path if isinstance(run, RunFolder) else Path(run), temporary_index=True) as indexed:
+        return diagnose_run(indexed)
 
 
 async def train_policy(

@@ -200,6 +200,8 @@ class Episode:
     """A judge's reasons, under the names of its scores."""
     patch: str | None = None
     """For a repository task: all that the agent changed, as a git diff."""
+    diff: str = ""
+    """For any other task: what the agent changed in its working directory, to be read and not applied."""
     tampering: tuple[str, ...] = ()
     """What the guard undid or caught."""
     refused_hosts: tuple[str, ...] = ()
@@ -272,3 +274,12 @@ class Group:
     """The episodes of one task draw, which are each other's baseline."""
 
     episodes: tuple[Episode, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRecord:
+    """What a training step was made of: the ids of its `groups`, and of the episodes in them that it `trained`."""
+
+    step: int
+    groups: tuple[str, ...]
+    trained: tuple[str, ...]

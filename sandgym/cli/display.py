@@ -36,8 +36,8 @@ class Display(Callback):
         self._json_metrics = json_metrics
         self._show_steps = show_steps
         # No markup: names come from tasks.
-        self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        self._results = Console(stderr=self._machine_readable, markup=False, highlight=False)
+        self._notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._results = Console(stderr=self._machine_readable, markup=False, emoji=False, highlight=False)
         if not self._results.is_terminal:  # a file has no width to fold names into
             self._results.width = 200
         self._bar = Progress(

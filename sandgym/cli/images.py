@@ -3,8 +3,8 @@
 from cyclopts import App
 
 from sandgym.cli.arguments import build_config
-from sandgym.cli.terminal import escape_controls
 from sandgym.errors import ConfigError
+from sandgym.utils.terminal import escape_controls
 
 images = App(name="images", help="Build, list and remove task images.")
 

@@ -12,6 +12,8 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from sandgym.cli.audit import audit
+from sandgym.cli.compare import compare
+from sandgym.cli.diagnose import diagnose
 from sandgym.cli.doctor import doctor
 from sandgym.cli.export import export
 from sandgym.cli.images import images
@@ -19,13 +21,13 @@ from sandgym.cli.merge import merge
 from sandgym.cli.run import run
 from sandgym.cli.sweep import sweep
 from sandgym.cli.tasks import tasks
-from sandgym.cli.terminal import escape_controls
 from sandgym.cli.trace import trace
 from sandgym.cli.train import train
 from sandgym.cli.view import view
 from sandgym.errors import ConfigError, SandgymError
 from sandgym.utils.python_files import loading_files_once
 from sandgym.utils.redaction import redact
+from sandgym.utils.terminal import escape_controls
 
 app = App(
     name="sandgym",
@@ -34,7 +36,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for command in (run, train, view, trace, export, merge, audit, tasks, images, sweep, doctor):
+for command in (run, train, view, compare, diagnose, trace, export, merge, audit, tasks, images, sweep, doctor):
     app.command(command)
 
 
@@ -77,6 +79,8 @@ def run_command(argv: Sequence[str]) -> int:
         _print_to_stderr(f"error: {error}")
         return 2 if isinstance(error, CycloptsError | ConfigError) else 1
     except SystemExit as error:  # from a task that user code started, which asyncio lets end the whole loop
+        if isinstance(error.__context__, BrokenPipeError):  # which is how rich ends under `| head`
+            return 1
         _print_to_stderr(f"error: a plug-in raised SystemExit({error.code!r}), which stopped the run")
         return 1
     except KeyboardInterrupt:

@@ -6,10 +6,10 @@ from typing import get_args
 
 from rich.table import Table
 
-from sandgym.cli.terminal import escape_controls
 from sandgym.records import Episode, Outcome
 from sandgym.runs.folder import RunFolder
 from sandgym.runs.summary import EpisodeStats, wilson_interval
+from sandgym.utils.terminal import escape_controls
 
 MAX_KINDS_SHOWN = 40  # with more kinds of task, a table has only its total row
 
@@ -34,7 +34,7 @@ class RunSummary:
             rows.append(("all", self.stats))
         ks = sorted({1, max(self.stats.episodes_by_task.values())})
         pass_headers = [f"pass@{k} (95%)" for k in ks]
-        table = _make_table("tasks", "mean reward", *pass_headers, "ok", "limit", "aborted", "tokens")
+        table = make_table("tasks", "mean reward", *pass_headers, "ok", "limit", "aborted", "tokens")
         for name, stats in rows:
             reward = f"{stats.metrics()['reward_mean']:.3f}" if stats.graded else "-"
             pass_rates = [_format_estimate(stats.pass_at(k)) for k in ks]
@@ -72,7 +72,7 @@ def build_training_table(folder: RunFolder, sft_steps: int) -> Table | None:
     is_current = last_step == lines[-1]["step"]  # a callback may stop a run between evaluations
     columns["after" if is_current else f"at step {last_step}"] = kinds_by_step[last_step]
 
-    table = _make_table("eval success (95% interval)", *columns)
+    table = make_table("eval success (95% interval)", *columns)
     if len(columns["before"]) <= MAX_KINDS_SHOWN:
         for kind in columns["before"]:
             cells = [_format_success([column[kind]] if kind in column else []) for column in columns.values()]
@@ -81,7 +81,8 @@ def build_training_table(folder: RunFolder, sft_steps: int) -> Table | None:
     return table
 
 
-def _make_table(label_header: str, *number_headers: str) -> Table:
+def make_table(label_header: str, *number_headers: str) -> Table:
+    """Make a plain table with a column of labels, and then columns of numbers."""
     table = Table(box=None, collapse_padding=True, pad_edge=False)
     table.add_column(label_header, overflow="fold")
     for header in number_headers:

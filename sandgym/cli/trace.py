@@ -1,12 +1,11 @@
 """The `sandgym trace` command."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sandgym.cli.terminal import escape_controls
 from sandgym.errors import ConfigError, RunError
+from sandgym.utils.terminal import escape_controls
 
 if TYPE_CHECKING:
     from sandgym.envs.env import Env
@@ -39,29 +38,31 @@ def trace(run: Path, episode: str | None = None, /, *overrides: str, replay: boo
     shell
         The same, and then take your own commands there, before the grading.
     """
-    from sandgym.runs.folder import RunFolder
-    from sandgym.runs.index import EpisodeIndex
+    import logging
+
+    from sandgym.runs.analysis.indexed_run import IndexedRun
 
     if overrides and not (replay or shell):
         raise ConfigError("settings are for --replay and --shell")
-    folder = RunFolder.open(run)
-    with closing(EpisodeIndex(folder)) as index:
-        index.update()
-        total, newest = index.search({}, skip=0, count=EPISODES_LISTED)
+    with IndexedRun(run) as indexed:
+        for damage in indexed.describe_damage():
+            logging.getLogger(__name__).warning("%s", damage)
+        total, newest = indexed.index.search({}, skip=0, count=EPISODES_LISTED)
         newest_id = newest[0]["id"] if newest else ""
-        recorded = index.read_episode(episode or newest_id)
-    if recorded is None:
+        matches = indexed.index.read_episodes("id", episode or newest_id)
+    if not matches:
         detail = f"'{episode}'; `sandgym view` lists them" if episode else "yet"
         raise ConfigError(f"{run} has no episode {detail}")
+    recorded_row, recorded = matches[-1]
     if not episode:
         print(f"The last {len(newest)} of {total} episodes:")
         for row in reversed(newest):
             reward = _format_reward(row["reward"])
-            print(escape_controls(f"  {row['id']:<18} {row['outcome']:<12} {reward:<6} {row['task']}"))
+            print(escape_controls(f"  {row['id']:<18} {row['result']:<8} {reward:<6} {row['task']}"))
         print()
-    _print_transcript(recorded)
+    _print_transcript(recorded, recorded_row["step"])
     if replay or shell:
-        return _replay_and_compare(folder, recorded, overrides, shell=shell)
+        return _replay_and_compare(indexed.folder, recorded, overrides, shell=shell)
     return 0
 
 
@@ -69,19 +70,46 @@ def _format_reward(reward: float | None) -> str:
     return "none" if reward is None else f"{reward:g}"
 
 
-def _print_transcript(episode: "Episode") -> None:
+def _print_transcript(episode: "Episode", step: int | None) -> None:
     from rich.console import Console
 
     from sandgym.runs.transcript import build_transcript
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(escape_controls(f"{episode.id}: {episode.task}, at step {episode.step}"), style="bold")
-    for entry in build_transcript(episode):
-        heading = entry.text if entry.kind == "attempt" else "  ".join(filter(None, [entry.kind, entry.label]))
-        console.print(escape_controls(heading).replace("\n", " "), style=STYLES.get(entry.kind, "dim"))
-        if entry.kind != "attempt" and entry.text:
-            lines = escape_controls(entry.text.rstrip("\n").expandtabs()).split("\n")
+    when = "in no step" if step is None else f"at step {step}"
+    console.print(escape_controls(f"{episode.id}: {episode.task}, {when}"), style="bold")
+
+    def print_section(heading: str, text: str, style: str) -> None:
+        console.print(escape_controls(heading).replace("\n", " "), style=style)
+        if text:
+            lines = escape_controls(text.rstrip("\n").expandtabs()).split("\n")
             console.print("\n".join(f"  | {line}" for line in lines))  # so that no output can pass for a heading
+
+    for entry in build_transcript(episode):
+        style = STYLES.get(entry.kind, "dim")
+        if entry.kind == "attempt":
+            print_section(entry.text, "", style)
+        else:
+            print_section("  ".join(filter(None, [entry.kind, entry.label])), entry.text, style)
+    for heading, text in _review(episode).items():
+        if text:
+            print_section(heading, text, "bold")
+
+
+def _review(episode: "Episode") -> dict[str, str]:
+    """Return the sections that follow a transcript, by their headings."""
+    from sandgym.runs.review import list_reward_parts
+
+    parts = [
+        f"{name}: {score:zg} ({reason})" if reason else f"{name}: {score:zg}"
+        for name, score, reason in list_reward_parts(episode)
+    ]
+    return {
+        "rewards": "\n".join(parts),
+        "tampering": "\n".join(episode.tampering),
+        "refused by the allowlist": ", ".join(episode.refused_hosts),
+        "changes": episode.patch or episode.diff,
+    }
 
 
 def _replay_and_compare(folder: "RunFolder", recorded: "Episode", overrides: Sequence[str], *, shell: bool) -> int:

@@ -38,7 +38,8 @@ def train(
     import asyncio
     from contextlib import nullcontext
 
-    from sandgym.api import train_policy
+    from sandgym.api import diagnose, train_policy
+    from sandgym.cli.diagnose import format_findings
     from sandgym.cli.display import Display
     from sandgym.cli.tables import build_training_table
     from sandgym.loops.config import load_config
@@ -56,6 +57,7 @@ def train(
         if not dry_run:
             table = build_training_table(folder, settings.sft_steps)
             display.print_summary(*filter(None, [table]), *_describe_outcome(folder, display.format_elapsed()))
+            display.print_summary(*format_findings(diagnose(folder), folder.path))
     return 0
 
 

@@ -1,5 +1,6 @@
 """A task in a live sandbox: reset, step, grade."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -16,6 +17,7 @@ from sandgym.envs.limits import Limits
 from sandgym.envs.phases import PhaseSwitcher, run_task_command, start_sandbox, wait_until_healthy
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, add_phase_requirements
 from sandgym.envs.terminal import RAW_OUTPUT_BYTES, make_observation
+from sandgym.envs.workdir_diff import FileContents, format_diff, read_workdir
 from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError, as_provider_error
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec, Shell, Snapshot
 from sandgym.providers.images.dockerfile import base_images
@@ -31,6 +33,7 @@ class EnvSnapshot:
     guard: TamperGuard | None
     turns: tuple[Turn, ...]
     seconds_left: float
+    starting_files: FileContents | None
 
 
 class Env:
@@ -64,6 +67,7 @@ class Env:
         self._sandboxes_with_allowlists: list[Sandbox] = []
         self._guard: TamperGuard | None = None
         self._artifacts: dict[str, bytes] | None = None  # for a separate verifier, once they are collected
+        self._starting_files: FileContents | None = None  # of the current step, once they are noted
         self._first_turn = 0  # the index in `turns` at which the current step began
         self._turns_to_replay: deque[Turn] = deque()  # those taken before the snapshot that was restored
 
@@ -120,7 +124,7 @@ class Env:
         if not snapshot:
             return None
         keeper.push_async_callback(snapshot.close)
-        return EnvSnapshot(snapshot, self._guard, tuple(self.turns), self.clock.seconds_left)
+        return EnvSnapshot(snapshot, self._guard, tuple(self.turns), self.clock.seconds_left, self._starting_files)
 
     async def restore(self, saved: EnvSnapshot) -> None:
         """Start a sandbox from a snapshot. The agent's next turns replay the saved ones, and run nothing."""
@@ -129,6 +133,7 @@ class Env:
         self._artifacts = None
         self._first_turn = len(self.turns)
         self._guard = saved.guard
+        self._starting_files = saved.starting_files
         self._turns_to_replay = deque(saved.turns)
         self.sandbox = await self._stack.enter_async_context(saved.snapshot.open())
         self._watch_refusals(self.sandbox, self.task.sandbox)
@@ -161,6 +166,7 @@ class Env:
         """
         self.step_number = index
         self._artifacts = None
+        self._starting_files = None
         self._first_turn = len(self.turns)
         step = self.current_step
         await self._phases.switch(Phase(step.acting.user))
@@ -242,6 +248,19 @@ class Env:
         with suppress(SandboxError, PolicyLimit):
             for command in await self.prepare_solution():
                 await self.sandbox.exec(command, timeout=self.limits.grader_seconds)
+
+    async def note_starting_files(self) -> None:
+        """Read the working directory before the agent begins a step, for `describe_changes`."""
+        if self.task.answer_only or self._turns_to_replay:
+            return
+        self._starting_files = await read_workdir(self.sandbox)
+
+    async def describe_changes(self) -> str:
+        """Return a diff of the working directory since `note_starting_files`, or "" if there can be none."""
+        if self._starting_files is None:
+            return ""
+        files = await read_workdir(self.sandbox)
+        return "" if files is None else await asyncio.to_thread(format_diff, self._starting_files, files)
 
     async def grade(self, *, fill_cache: bool = False) -> Grade:
         """Grade the current step, which may be done again. With `fill_cache`, keep what its grader downloads.

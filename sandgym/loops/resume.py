@@ -22,7 +22,7 @@ MUTABLE_KEYS = (
     "keep_checkpoints", "learner.lr", "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio",
     "sft_lr", "ppo.value_lr", "trainer", "coplayers.engine", "trackers",
     "learner.max_grad_norm", "learner.micro_batch_tokens", "learner.gradient_checkpointing",
-    "skip_broken", "host_env", "grading.package_cache_mb",
+    "record_diffs", "skip_broken", "host_env", "grading.package_cache_mb",
     "tasks",  # they may have moved, and the cursor tells whether they are the same
 )  # fmt: skip
 FIXED_SUBKEYS = "trainer.name.", "engine.options."  # which are not mutable with the rest of their tables

@@ -19,11 +19,11 @@ from typing import Any
 
 from sandgym.errors import ConfigError, StoreError
 from sandgym.runs.checkpoints import MANIFEST, list_checkpoints, read_manifest
-from sandgym.runs.folder import LOG_FILES
+from sandgym.runs.folder import TRAINING_LOG_FILES
 from sandgym.runs.object_store import ObjectStore
 
 RECORDS = "records.json"
-RECORD_FILES = "config.yaml", *LOG_FILES
+RECORD_FILES = "config.yaml", *TRAINING_LOG_FILES
 PIECE_BYTES = 16 * 2**20
 BEST = "best"
 OWNER = "owner.json"
@@ -63,12 +63,10 @@ class CheckpointStore:
         """Store a checkpoint as `name`, with so many bytes of each of the run's records. Only changes are sent."""
         if self._read_owner().get("run") != self._run_id:
             raise StoreError(f"another run has taken {self.url}")
-        digests = read_manifest(checkpoint).digests
+        manifest = read_manifest(checkpoint)
         earlier = self._store.read(f"{name}/{MANIFEST}")
         stored_digests = json.loads(earlier)["digests"] if earlier else {}
-        changed = [
-            file for file in read_manifest(checkpoint).sizes if stored_digests.get(file, "") != digests.get(file)
-        ]
+        changed = [file for file in manifest.sizes if stored_digests.get(file, "") != manifest.digests.get(file)]
         if stored_digests.keys() & set(changed):
             self._store.remove(f"{name}/{MANIFEST}")
         for file in changed:

@@ -1,4 +1,4 @@
-"""The run folder: config.yaml, episodes.jsonl, metrics.jsonl and checkpoints/."""
+"""The run folder: config.yaml, episodes.jsonl, metrics.jsonl, batches.jsonl and checkpoints/."""
 
 import fcntl
 import json
@@ -18,7 +18,7 @@ import yaml
 from pydantic import TypeAdapter
 
 from sandgym.errors import ConfigError, RunError
-from sandgym.records import Episode
+from sandgym.records import BatchRecord, Episode
 from sandgym.runs import checkpoints
 from sandgym.utils.redaction import known_secrets, redact, strip_secrets
 from sandgym.utils.text import MAX_TEXT_BYTES
@@ -28,11 +28,12 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LOG_FILES = "episodes.jsonl", "metrics.jsonl"
+TRAINING_LOG_FILES = *LOG_FILES, "batches.jsonl"
 # Matches an escaped backslash, a surrogate pair, or as group 1 a lone surrogate, which strict JSON readers refuse.
 SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 PLUGIN_KEYS = "agent", "provider", "rewards", "callbacks"  # they take any options, and so may hold secrets
 # Most records lack these, and they are then left out.
-OPTIONAL_FIELDS = "extra", "usage", "cut", "teacher_logprobs", "step_starts", "turn_rewards"
+OPTIONAL_FIELDS = "extra", "usage", "cut", "teacher_logprobs", "step_starts", "turn_rewards", "diff"
 IDENTIFYING_FIELDS = "id", "task", "kind", "group"
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class RunFolder:
             raise ConfigError(f"--out: cannot make {error.filename}: {error.strerror}") from None
         with folder.lock():
             check_out_is_unused(folder.path)
-            folder._store_config(config_text)
+            folder._store_config(config_text, command)
             yield folder
 
     @staticmethod
@@ -144,13 +145,13 @@ class RunFolder:
 
     def write_config(self, config: Mapping[str, Any], command: str) -> None:
         """Store `config` and the `command` that runs it, and create any missing logs and the checkpoints folder."""
-        self._store_config(_dump_config(config, command))
+        self._store_config(_dump_config(config, command), command)
 
-    def _store_config(self, text: bytes) -> None:
+    def _store_config(self, text: bytes, command: str) -> None:
         with self._replace_atomically("config.yaml") as new_path:
             new_path.write_bytes(text)
         (self.path / "checkpoints").mkdir(exist_ok=True)
-        for name in LOG_FILES:
+        for name in TRAINING_LOG_FILES if command == "train" else LOG_FILES:
             (self.path / name).touch()
 
     def checkpoint(self, step: int | None = None) -> Path:
@@ -176,6 +177,10 @@ class RunFolder:
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Append a line to metrics.jsonl."""
         append_line(self.path / "metrics.jsonl", json.dumps(metrics))
+
+    def add_batch(self, batch: BatchRecord) -> None:
+        """Append a line to batches.jsonl."""
+        append_line(self.path / "batches.jsonl", json.dumps(batch, default=_list_fields))
 
     def episodes(self) -> Iterator[Episode]:
         """Read the episodes one at a time, in the order that they were recorded."""
@@ -260,7 +265,7 @@ def _parse_episode(line: bytes) -> Episode:
 def _parse_record(line: bytes) -> dict[str, Any]:
     record = json.loads(line)
     if not (isinstance(record, dict) and "step" in record):
-        raise ValueError("each record of either log has a step")
+        raise ValueError("each record of every log has a step")
     return record
 
 

@@ -10,7 +10,6 @@ from letters import tiny_config
 
 import sandgym
 from sandgym import ConfigError, RunFolder
-from sandgym.runs.index import EpisodeIndex
 
 LEAKY_AGENT = """
 class Agent:
@@ -101,10 +100,7 @@ def test_a_damaged_line_is_named(name, line):
 def test_the_index_names_a_damaged_line_each_time_it_is_opened(caplog):
     insert_line("episodes.jsonl", b"\0\n")
     for _ in range(2):
-        index = EpisodeIndex(RunFolder.open("o"))
-        index.update()
-        assert index.search({}, 0, 10)[0] == 2
-        index.close()
+        assert "The last 2 of 2" in cli_in_process("trace", "o").stdout
     assert caplog.text.count("line 2 is damaged") == 2
 
 

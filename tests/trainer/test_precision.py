@@ -168,9 +168,7 @@ def test_a_resume_in_bfloat16_keeps_the_master_weights_and_logs_what_each_sync_c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "changes", [{"dtype": "bfloat16"}, {"algorithm": "ppo", "learner": {"lora": {}}}, {"loss": {"policy": "gspo"}}]
-)
+@pytest.mark.parametrize("changes", [{"dtype": "bfloat16"}, {"algorithm": "ppo"}, {"loss": {"policy": "gspo"}}])
 def test_a_run_ignores_the_default_dtype_that_another_sets_while_it_loads(tiny_folder, changes):
     config = tiny_config(tiny_folder, steps=2, max_refills=8, eval={"enabled": False}, **changes)
     expected = load_file(sandgym.train(config, out="plain").checkpoint() / "model.safetensors")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from sandgym.cli.arguments import PositiveInt, build_config
-from sandgym.cli.terminal import escape_controls
 from sandgym.errors import ConfigError
+from sandgym.utils.terminal import escape_controls
 
 if TYPE_CHECKING:
     from sandgym.tasktools.check.checker import Verdict

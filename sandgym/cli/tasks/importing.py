@@ -7,8 +7,8 @@ from typing import Any
 
 from sandgym.cli.arguments import Repeated
 from sandgym.cli.tasks.generating import load_sandbox_config, report_written
-from sandgym.cli.terminal import escape_controls
 from sandgym.errors import ConfigError
+from sandgym.utils.terminal import escape_controls
 
 
 def import_rows(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandgym.cli.arguments import build_config
-from sandgym.cli.terminal import escape_controls
+from sandgym.utils.terminal import escape_controls
 
 if TYPE_CHECKING:
     from sandgym.envs.datasets.sources import LoadedItem

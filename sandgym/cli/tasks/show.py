@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from sandgym.cli.arguments import build_config
-from sandgym.cli.terminal import escape_controls
 from sandgym.errors import ConfigError
+from sandgym.utils.terminal import escape_controls
 
 
 def show_task(*tasks: str, id: str | None = None, config: str | None = None) -> int:

@@ -61,6 +61,7 @@ class EpisodeRunner:
     retries: int
     graders: Graders = field(default_factory=Graders)
     attempts: int = 1
+    records_diffs: bool = False
     scorer: RewardScorer | None = None
     concurrency: AbstractAsyncContextManager[object] = field(default_factory=nullcontext)
     reply_function_for: Callable[[int], ReplyFunction] | None = None  # the co-players' model, by seed
@@ -152,6 +153,9 @@ class EpisodeRunner:
                 with state.timing("sandbox"):
                     await self._controls.begin_step(env, index)
 
+            if self.records_diffs:
+                with state.timing("sandbox"):
+                    await env.note_starting_files()
             state.step_starts.append(len(state.chat.trajectory.segments))
             try:
                 with state.timing("agent"):
@@ -161,6 +165,8 @@ class EpisodeRunner:
                 state.outcome = "policy_limit"
                 state.reason = str(first_error(limits))
 
+            with state.timing("sandbox"):
+                state.add_diff(await env.describe_changes())
             with state.timing("grading"):
                 grade = await self._controls.grade(env)  # raises AgentBrokeSandbox if the agent is why it fails
             state.step_grades.append(grade)

@@ -53,6 +53,7 @@ class EpisodeState:
     reason: str = "done"
     grades: list[list[Grade]] = field(default_factory=list)  # by attempt, and then by step
     step_starts: list[int] = field(default_factory=list)
+    diff: str = ""  # of the current attempt
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     started: float = field(default_factory=time.monotonic)
 
@@ -75,6 +76,12 @@ class EpisodeState:
         self.reason = error_message(error)
         self.grades = []
 
+    def add_diff(self, diff: str) -> None:
+        """Add what the agent changed in the current step."""
+        if diff and len(self.job.task.steps) > 1:
+            self.diff += f"[step {self.env.step_number + 1}]\n"
+        self.diff += diff
+
     def begin_attempt(self) -> None:
         """Start the next attempt. The agent is told its last score, as the grader's output could leak the tests."""
         env = self.env
@@ -85,6 +92,7 @@ class EpisodeState:
             self.chat.start_next_attempt(message.lstrip())
         env.attempt = len(self.grades)
         self.grades.append([])
+        self.diff = ""
 
     def to_episode(self) -> Episode:
         """Make the final record. Its reward is the mean over attempts."""
@@ -92,6 +100,7 @@ class EpisodeState:
         attempt_grades = [self._attempt_grade(steps) for steps in self.grades]
         all_grades = [grade for steps in self.grades for grade in steps]
         overall = _mean_grade(attempt_grades) if attempt_grades else None
+        patch = all_grades[-1].patch if all_grades else None
         return Episode(
             id=job.id,
             task=job.task.id,
@@ -111,7 +120,8 @@ class EpisodeState:
             tampering=tuple(dict.fromkeys(self.env.tampering)),
             refused_hosts=self.env.refused_hosts,
             grader_output="".join(grade.output for grade in all_grades),
-            patch=all_grades[-1].patch if all_grades else None,
+            patch=patch,
+            diff=self.diff if patch is None else "",
             agent=job.agent_name,
             retries=self.retry,
             instructions=tuple(step.instruction for step in job.task.steps),

@@ -87,6 +87,7 @@ class RolloutPool:
             retries=config.retries,
             graders=self._graders,
             attempts=config.attempts,
+            records_diffs=config.record_diffs,
             scorer=self._scorer,
             # A quota that is passed in may allow more. This also keeps a queued episode from holding any memory.
             concurrency=asyncio.Semaphore(config.concurrency),

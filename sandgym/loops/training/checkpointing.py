@@ -24,7 +24,7 @@ from sandgym.loops.resume import load_stored_config
 from sandgym.loops.training.data import TrainingData
 from sandgym.runs import checkpoints
 from sandgym.runs.checkpoints import CheckpointPart, Cursor, Manifest, Progress
-from sandgym.runs.folder import LOG_FILES, RunFolder
+from sandgym.runs.folder import TRAINING_LOG_FILES, RunFolder
 from sandgym.trainer.learner import Learner
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class CheckpointWriter:
         from sandgym.policy.chat_files import save_chat_files  # it loads torch
 
         def write_files(folder: Path) -> None:
-            for name in LOG_FILES:  # they must hold all that the checkpoint says has happened
+            for name in TRAINING_LOG_FILES:  # they must hold all that the checkpoint says has happened
                 checkpoints.fsync_path(self.run.path / name)
             self.learner.save(folder, merge_adapter=merge_adapter)
             for model_folder in (folder, *folder.glob("adapter")):
@@ -185,6 +185,7 @@ def rewind_run(folder: RunFolder, config: Config, progress: Progress, new_cursor
         return bool(episode["step"] <= last_kept_evaluation)
 
     folder.archive_lines("metrics.jsonl", lambda line: line["step"] <= last_kept_line)
+    folder.archive_lines("batches.jsonl", lambda batch: batch["step"] <= step)
     folder.archive_lines("episodes.jsonl", keeps_episode)
     # In this order: until the checkpoint has a cursor for new task weights, only the old config explains its own.
     if new_cursor != progress.cursor and folder.checkpoint(step).exists():

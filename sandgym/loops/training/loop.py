@@ -32,9 +32,10 @@ from sandgym.loops.training.empty_batches import EmptyBatchMonitor
 from sandgym.loops.training.scheduler import RolloutScheduler
 from sandgym.loops.training.user_callbacks import TrainingRun, UserCallbacks
 from sandgym.policy.weight_sync import check_logprob_gap
-from sandgym.records import Episode, Group
+from sandgym.records import BatchRecord, Episode, Group
 from sandgym.runs.checkpoints import Progress
 from sandgym.runs.summary import compute_batch_metrics, compute_eval_metrics
+from sandgym.trainer.algorithms.base import Algorithm
 from sandgym.trainer.learner import Learner
 from sandgym.utils.aio import run_in_thread, run_shielded
 from sandgym.utils.seeds import derive_seed
@@ -147,11 +148,17 @@ class TrainingLoop:
         self._step += 1
         self._metrics = metrics | self._scheduler.draw_filter.metrics() | {"update_seconds": time.monotonic() - started}
         self._metrics_written = False
+        self._record_batch(groups, algorithm, has_updated="grad_norm" in metrics)
         if self._step == phase.sft_steps:
             self.learner.reset_optimizer()  # SFT's gradients are of another size than RL's
         self._skipped_steps = 0 if "grad_norm" in metrics else self._skipped_steps + 1
         if self._skipped_steps == MAX_SKIPPED_STEPS:
             raise RunError(f"no gradient was finite in {MAX_SKIPPED_STEPS} steps; try a lower lr, or dtype=float32")
+
+    def _record_batch(self, groups: list[Group], algorithm: Algorithm, *, has_updated: bool) -> None:
+        selected = [episode.id for group in groups for episode in algorithm.select_episodes(group)]
+        group_ids = tuple(group.episodes[0].group for group in groups)
+        self.training_run.folder.add_batch(BatchRecord(self._step, group_ids, tuple(selected) if has_updated else ()))
 
     async def _check_stale_batch(self, phase: Config, groups: list[Group]) -> None:
         """If older versions sampled all of a batch, have the current one continue its longest row, and check that.

@@ -2,13 +2,23 @@
 
 import base64
 import hashlib
-import json
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
+from sandgym.runs.analysis.filters import FILTERS
+from sandgym.runs.viewer.task_trends import TRENDS
+from sandgym.runs.viewer.viewed_run import PAGE_SIZE
+
 STATIC = Path(__file__).with_name("static")
-SCRIPTS = "uplot/uPlot.iife.min.js", "base.js", "curves.js", "tables.js", "episode.js", "app.js"
+SCRIPTS = (
+    "uplot/uPlot.iife.min.js", "dom.js", "format.js", "address.js", "data.js", "redraw.js", "chart.js", "curves.js",
+    "diagnosis.js", "tasks.js", "episodes.js", "aborts.js", "compare.js", "transcript.js", "tokens.js", "episode.js",
+    "group.js", "app.js",
+)  # fmt: skip
 STYLES = "uplot/uPlot.min.css", "style.css"
 
 
@@ -21,7 +31,13 @@ def render_page(report: dict[str, Any] | None = None) -> str:
         "default-src 'none'; connect-src 'self'; img-src data:; "
         f"script-src {_csp_hash(script)}; style-src {_csp_hash(style)}"
     )
-    report_json = json.dumps(report).replace("<", "\\u003c")
+    settings = {
+        "filters": [asdict(item) for item in FILTERS],
+        "trends": TRENDS,
+        "pageSize": PAGE_SIZE,
+        "report": report,
+    }
+    settings_json = dump_json(settings).replace("<", "\\u003c")
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -32,12 +48,17 @@ def render_page(report: dict[str, Any] | None = None) -> str:
 <style>{style}</style>
 <body>
 <header></header>
-<main></main>
-<script type="application/json" id="report">{report_json}</script>
+<main tabindex="-1"></main>
+<script type="application/json" id="settings">{settings_json}</script>
 <script>{script}</script>
 </body>
 </html>
 """
+
+
+def dump_json(value: Any) -> str:
+    """Serialise for the page, with null for each NaN or infinity, which a browser would refuse."""
+    return to_json(value, inf_nan_mode="null").decode()
 
 
 def _read_static(names: Iterable[str]) -> str:

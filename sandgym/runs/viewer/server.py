@@ -1,15 +1,18 @@
-"""The viewer's server. No request names a file: it answers only about the runs that it was started on."""
+"""The viewer's server. No request names a file: it answers only about the folders that it was started on."""
 
 import json
+import logging
 import re
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl
 
-from sandgym.errors import ConfigError, SandgymError
-from sandgym.runs.viewer.data import ViewerApi
-from sandgym.runs.viewer.page import render_page
+from sandgym.errors import ConfigError, SandgymError, error_message
+from sandgym.runs.viewer.api import ViewerApi
+from sandgym.runs.viewer.page import dump_json, render_page
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 7391
 # Any other name may be an attacker's, made to point here (DNS rebinding). Any port will do: a tunnel may change it.
@@ -30,9 +33,12 @@ def make_server(api: ViewerApi, port: int | None) -> ThreadingHTTPServer:
             else:
                 try:
                     answer = api.answer(path.removeprefix("/api/"), dict(parse_qsl(query)))
-                    self._send(200, json.dumps(answer))
+                    self._send(200, dump_json(answer))
                 except SandgymError as error:
                     self._send(404, json.dumps({"error": str(error)}))
+                except Exception as error:  # a record can be well-formed and still make no sense
+                    log.debug("%s failed", self.path, exc_info=True)
+                    self._send(500, json.dumps({"error": f"this cannot be shown: {error_message(error)}"}))
 
         def _send(self, status: int, text: str, content_type: str = "application/json") -> None:
             headers = {

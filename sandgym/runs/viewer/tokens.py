@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sandgym.records import Trajectory
 from sandgym.runs import checkpoints
 
 
-def find_tokenizer(run: Path, model: str | None) -> Any:
+def find_tokenizer(run: Path, model: str) -> Any:
     """Load a tokenizer from the run's checkpoints, the model's folder or the Hugging Face cache, or return None."""
     from huggingface_hub import try_to_load_from_cache
     from tokenizers import Tokenizer
@@ -24,7 +25,21 @@ def find_tokenizer(run: Path, model: str | None) -> Any:
     return None
 
 
-def decode_tokens(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+def describe_segments(tokenizer: Any, trajectory: Trajectory) -> list[dict[str, Any]]:
+    """Return each segment's tokens, with the text of each as its `pieces`."""
+    return [
+        {
+            "parent": segment.parent,
+            "ids": segment.ids,
+            "pieces": _decode_tokens(tokenizer, segment.ids),
+            "logprobs": segment.logprobs,
+            "versions": segment.versions,
+        }
+        for segment in trajectory.segments
+    ]
+
+
+def _decode_tokens(tokenizer: Any, ids: Sequence[int]) -> list[str]:
     """Return each token's text, or with no tokenizer its id. A character that spans tokens goes with the last one."""
     if tokenizer is None:
         return [f"{token} " for token in ids]

@@ -1,74 +1,129 @@
 // The page's frame: shows the view that the address names, and follows live runs.
 
+// `load` fetches a view's data and returns a function that draws it, so that a slow answer cannot replace a newer one.
+// `controls` stand above it, and are not drawn again while they are in use.
 const VIEWS = {
-  curves: curvesView,
-  tasks: tasksView,
-  episodes: episodesView,
-  aborts: abortsView,
-  episode: episodeView,
-  group: groupView,
+  curves: { tab: "Curves", load: curvesView, hasDiagnosis: true },
+  tasks: { tab: "Tasks", load: tasksView, controls: taskControls, hasDiagnosis: true },
+  episodes: { tab: "Episodes", load: episodesView, controls: episodeFilters, hasDiagnosis: true },
+  aborts: { tab: "Aborts", load: abortsView, hasDiagnosis: true },
+  compare: { tab: "Compare", load: compareView, controls: compareControls },
+  episode: { load: episodeView },
+  group: { load: groupView },
+  pair: { load: pairView },
 };
-const TABS = { curves: "Curves", tasks: "Tasks", episodes: "Episodes", aborts: "Aborts" };
 const POLL_MS = 2000;
 
-const controls = h("div");
-const viewContainer = h("div");
-const connectionState = h("span.state");
-document.querySelector("main").append(controls, viewContainer);
+const header = document.querySelector("header");
+const main = document.querySelector("main");
+const noticeArea = h("div");
+const controlArea = h("div");
+const viewArea = h("div");
+const connectionState = h("span.state", { role: "status" });
+main.append(noticeArea, controlArea, viewArea);
 
-// By run name. A run's fingerprint changes whenever its episodes or metrics do.
-let fingerprints = {};
+let runs = [];
 let latestRequest = 0;
+let drawnChoices = ""; // the runs and evaluations that the controls offer
+let drawnRuns = "";
 
-// Draws the header, and the filters if the view has any.
-function drawControls(query, runNames) {
-  const currentTab = Object.hasOwn(TABS, query.view) ? query.view : "episodes";
-  const onchange = () => (location.hash = href(currentTab, { run: runPicker.value }));
-  const runPicker = h("select", { ariaLabel: "Run", onchange },
-    runNames.map((name) => h("option", { value: name, selected: name === query.run }, name)));
-  const tabs = Object.entries(TABS).map(([view, text]) =>
-    h(view === currentTab ? "a.current" : "a", { href: href(view, { run: query.run }) }, text));
-  document.querySelector("header").replaceChildren(
-    h("strong", null, "sandgym"), h("nav.tabs", null, tabs), connectionState, runPicker);
-  controls.replaceChildren(query.view === "episodes" ? episodeFilters(query) : "");
-}
+const listChoices = () => JSON.stringify(runs.map(({ name, is_open, evaluations }) => [name, is_open, evaluations]));
 
-// A view fetches its data and returns a function that draws it, so that a slow answer cannot replace a newer one.
-async function showView({ keepControls } = {}) {
-  const runNames = Object.keys(fingerprints);
-  const query = { run: runNames.at(-1), ...parseAddress() };
-  const request = ++latestRequest;
-  if (!keepControls) drawControls(query, runNames);
-  let draw;
-  try {
-    const exists = Object.hasOwn(VIEWS, query.view) && runNames.includes(query.run);
-    if (!exists) throw new Error("There is no such page or run here.");
-    draw = await VIEWS[query.view](query, runNames);
-  } catch (error) {
-    draw = () => emptyNote(error.message);
+// Returns what the address names. If that is no run, it takes one, so that a run that starts later changes nothing.
+function readQuery() {
+  const query = parseAddress();
+  if (!query.run && runs.length) {
+    query.run = (runs.findLast((run) => run.is_open) ?? runs.at(-1)).name;
+    history.replaceState(null, "", href(query.view, query));
   }
-  if (request !== latestRequest) return;
-  const scrollPosition = scrollY;
-  destroyPlots();
-  viewContainer.replaceChildren(h("div.view", null, draw()));
-  scrollTo(0, keepControls ? scrollPosition : 0);
+  return query;
 }
 
-// Draws the first view, and with a server, draws again whenever a run has changed.
+const findView = (name) => (Object.hasOwn(VIEWS, name) ? VIEWS[name] : null);
+
+function drawControls() {
+  const query = readQuery();
+  const view = findView(query.view);
+  const currentTab = view?.tab ? query.view : "episodes";
+  const tabs = Object.entries(VIEWS)
+    .filter(([, { tab }]) => tab)
+    .map(([name, { tab }]) => tabLink(tab, href(name, { run: query.run }), name === currentTab));
+  const options = runs.map(({ name, is_open }) => [name, is_open ? name : `${name} (damaged)`]);
+  const runPicker = Object.assign(dropDown("run", options, query.run), { ariaLabel: "Run", tabIndex: 0 });
+  runPicker.onchange = () => (location.hash = href(currentTab, { run: runPicker.value }));
+  const bar = h("div.bar", null,
+    h("strong", null, "sandgym"), h("nav.tabs", null, tabs), connectionState, runs.length > 0 && runPicker);
+  replaceKeepingState(header, bar);
+  controlArea.replaceChildren(view?.controls?.(query, runs) ?? "");
+  drawnChoices = listChoices();
+}
+
+// Returns a function that draws the view, and one that draws what stands above it.
+async function loadView(query) {
+  const view = findView(query.view);
+  const run = runs.find(({ name }) => name === query.run);
+  const damaged = query.view === "curves" ? runs : runs.filter((item) => item === run);
+  let findings = [];
+  const drawNotices = () => [damaged.map(damageNotices), diagnosisCard(query.run, findings, query.view === "curves")];
+  try {
+    if (!runs.length) throw new Error("There is no run here yet. One will appear when it starts.");
+    if (!view || !run) throw new Error("There is no such page or run here.");
+    if (!run.is_open) throw new Error("This run cannot be opened. Choose another at the top.");
+    const drawView = await view.load(query, runs);
+    if (view.hasDiagnosis) findings = await fetchData("diagnosis", { run: query.run });
+    return { drawView, drawNotices };
+  } catch (error) {
+    return { drawView: () => emptyNote(error.message), drawNotices };
+  }
+}
+
+// Draws the view that the address names. `isNewPage` starts it afresh, and `isUpdate` gives way to selected text.
+async function showView({ isNewPage, isUpdate } = {}) {
+  const request = ++latestRequest;
+  const shownRuns = JSON.stringify(runs);
+  const { drawView, drawNotices } = await loadView(readQuery());
+  if (request !== latestRequest || (isUpdate && isSelecting())) return;
+  if (isNewPage) {
+    const hadFocus = main.contains(document.activeElement) || document.activeElement === document.body;
+    noticeArea.replaceChildren();
+    viewArea.replaceChildren();
+    if (hadFocus && drawnRuns) main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+  replaceKeepingState(noticeArea, h("div.view.notices", null, drawNotices()));
+  replaceKeepingState(viewArea, h("div.view", null, drawView()));
+  destroyDetachedPlots();
+  drawnRuns = shownRuns;
+}
+
+async function showNewPage() {
+  zoomedSteps = null;
+  drawControls();
+  await showView({ isNewPage: true });
+}
+
+const isSelecting = () => hasSelectionIn(viewArea) || hasSelectionIn(noticeArea) || main.matches(":active");
+
+// Brings the page up to date with the runs, leaving alone whatever the reader is using.
+async function updatePage() {
+  const isChoosing = document.activeElement.matches("input, select");
+  if (listChoices() !== drawnChoices && !isChoosing) drawControls();
+  const isOneEpisode = parseAddress().view === "episode" && viewArea.querySelector("h1"); // which does not change
+  if (JSON.stringify(runs) !== drawnRuns && !isOneEpisode && !isSelecting()) await showView({ isUpdate: true });
+}
+
 async function pollRuns() {
   try {
-    const newFingerprints = await fetchData("runs");
-    const isFirstPoll = !Object.keys(fingerprints).length;
-    const changed = JSON.stringify(newFingerprints) !== JSON.stringify(fingerprints);
-    fingerprints = newFingerprints;
-    connectionState.textContent = REPORT ? "report" : "following";
-    if (isFirstPoll || (changed && parseAddress().view !== "episode")) await showView({ keepControls: !isFirstPoll });
-  } catch {
-    connectionState.textContent = "the server has stopped";
+    runs = await fetchData("runs");
+    if (REPORT) connectionState.textContent = "report";
+    else connectionState.textContent = isSelecting() ? "paused while text is selected" : "following";
+    await (drawnRuns ? updatePage() : showNewPage());
+  } catch (error) {
+    connectionState.textContent = error instanceof TypeError ? "the server has stopped" : error.message;
   }
   if (!REPORT) setTimeout(pollRuns, POLL_MS);
 }
 
-addEventListener("hashchange", () => showView());
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => showView({ keepControls: true }));
+addEventListener("hashchange", showNewPage);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => showView());
 pollRuns();

@@ -2,9 +2,12 @@
 
 const CURVES = [
   { key: "reward_mean", title: "Mean reward" },
-  { key: "eval_success", title: "Held-out success", asPercent: true },
+  { key: "success", title: "Success", asPercent: true },
+  { key: "eval_success", title: "Held-out success", asPercent: true, split: "eval" },
   { key: "entropy", title: "Entropy" },
   { key: "kl", title: "KL from the first model" },
+  { key: "teacher_kl", title: "KL to the teacher" },
+  { key: "dpo_margin", title: "DPO margin" },
   { key: "logprob_gap", title: "Log-prob gap, sampler to trainer" },
   { key: "prob_gap", title: "Probability gap, sampler to trainer" },
   { key: "staleness_max", title: "Staleness, in versions" },
@@ -20,88 +23,53 @@ const EPISODE_PHASES = {
   coplayers: "co-players",
 };
 const STEP_PHASES = { rollout_seconds: "rollouts", update_seconds: "update", sync_seconds: "sync" };
-const CHART_HEIGHT = 190;
-// 1, 2, 5, 10, 20, ...: whole numbers only, since there is no half step.
-const STEP_TICK_SPACINGS = [0, 1, 2, 3, 4, 5].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+const NAMED_REWARD = "named_rewards.";
 
-const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-const seriesColour = (index) => cssValue(`--series-${index % 6}`);
-const formatPercent = (value) => (isMissing(value) ? formatNumber(value) : `${Math.round(value * 100)}%`);
-let plots = [];
-
-function destroyPlots() {
-  for (const { plot, observer } of plots) {
-    observer.disconnect();
-    plot.destroy();
-  }
-  plots = [];
-}
-
-// Plots a curve for each of `allSeries`, which is { label, colourIndex, key, lines }: the value of `key` in each of
-// the metrics `lines` that has it. Returns null if there is nothing to plot.
-function chart(title, allSeries, asPercent) {
-  const shown = allSeries
-    .map((series) => ({ ...series, lines: series.lines.filter((line) => line[series.key] !== undefined) }))
-    .filter((series) => series.lines.length);
-  if (!shown.length) return null;
-  const data = uPlot.join(
-    shown.map(({ lines, key }) => [lines.map((line) => line.step), lines.map((line) => line[key])]));
-  const format = asPercent ? formatPercent : formatNumber;
-  const axis = { stroke: cssValue("--muted"), font: `11px ${cssValue("--sans")}`, ticks: { show: false } };
-  const rangeFromZero = (_, low, high) => [Math.min(0, low), high > 0 ? high * 1.08 : 1];
-  // While the pointer is off the chart, the legend shows the latest values.
-  const stepSeries = { label: "step", value: (_, step) => step ?? data[0].at(-1) };
-  const valueSeries = shown.map(({ label, colourIndex, lines, key }) => ({
-    label,
-    stroke: seriesColour(colourIndex),
-    width: 2,
-    spanGaps: true,
-    points: { show: lines.length < 12, size: 6, fill: seriesColour(colourIndex) },
-    value: (_, value, __, index) => format(index === null ? lines.at(-1)[key] : value),
-  }));
-  const container = h("div.plot");
-  const plot = new uPlot({
-    width: 300,
-    height: CHART_HEIGHT,
-    cursor: { sync: { key: "step" }, y: false },
-    scales: {
-      x: { time: false, range: (_, low, high) => [low, Math.max(high, low + 1)] },
-      y: { range: asPercent ? () => [0, 1] : rangeFromZero },
-    },
-    axes: [
-      { ...axis, size: 26, grid: { show: false }, incrs: STEP_TICK_SPACINGS },
-      { ...axis, size: 50, grid: { stroke: cssValue("--line"), width: 1 }, values: (_, ticks) => ticks.map(format) },
-    ],
-    series: [stepSeries, ...valueSeries],
-  }, data, container);
-  const observer = new ResizeObserver(() => {
-    if (container.clientWidth) plot.setSize({ width: container.clientWidth, height: CHART_HEIGHT });
-  });
-  observer.observe(container);
-  plots.push({ plot, observer });
-  return h("section.card.chart", null, h("h2", null, title), container);
-}
-
-async function curvesView({ run }, runNames) {
-  const runs = await Promise.all(runNames.map((name) => fetchData("curves", { run: name })));
-  const { metrics, times, about } = runs[runNames.indexOf(run)];
-  const seriesByRun = (key) =>
-    runs.map(({ metrics: lines }, index) => ({ label: runNames[index], colourIndex: index, key, lines }));
-  const seriesByPhase = (labels, lines) =>
-    Object.entries(labels).map(([key, label], index) => ({ label, colourIndex: index, key, lines }));
-  const successRates = metrics.filter((line) => "eval_success" in line).map((line) => formatPercent(line.eval_success));
-  const isTrainingRun = about.made_by === "train";
-  const facts = {
-    model: about.model,
-    algorithm: isTrainingRun ? about.algorithm : null,
+function runFacts({ metrics, model, algorithm, is_training_run: isTrainingRun }) {
+  const rates = metrics.filter((line) => "eval_success" in line).map((line) => formatPercent(line.eval_success));
+  return factList({
+    model: model || null,
+    algorithm: isTrainingRun ? algorithm : null,
     steps: isTrainingRun ? metrics.at(-1)?.step : null,
-    "held-out success": successRates.length > 1 ? `${successRates[0]} → ${successRates.at(-1)}` : successRates[0],
+    "held-out success": rates.length > 1 ? `${rates[0]} → ${rates.at(-1)}` : rates[0],
+  });
+}
+
+// Returns a label for each key of `metrics` that is a named reward's mean.
+function namedRewardLabels(metrics) {
+  const keys = new Set(metrics.flatMap(Object.keys).filter((key) => key.startsWith(NAMED_REWARD)));
+  return Object.fromEntries([...keys].map((key) => [key, key.slice(NAMED_REWARD.length)]));
+}
+
+async function curvesView({ run }, runs) {
+  const names = runs.filter((item) => item.is_open).map((item) => item.name);
+  const curves = await Promise.all(names.map((name) => fetchData("curves", { run: name })));
+  const current = curves[names.indexOf(run)];
+  const allSteps = curves.flatMap(({ metrics }) => metrics.map((line) => line.step));
+  const steps = [...new Set(allSteps)].sort((a, b) => a - b);
+
+  const linkTo = (split) => (step) =>
+    href("episodes", { run, split: current.is_training_run ? split : null, from: step, to: step });
+  const chartOfRuns = ({ key, title, asPercent, split = "train" }) => {
+    const series = names.map((label, index) => ({ label, colourIndex: index, key, lines: curves[index].metrics }));
+    return chart({ title, series, steps, asPercent, linkToStep: linkTo(split) });
+  };
+  const chartOfParts = (title, labels, lines) => {
+    const series = Object.entries(labels).map(([key, label], index) => ({ label, colourIndex: index, key, lines }));
+    return chart({ title: `${title}, ${run}`, series, steps, linkToStep: linkTo("train") });
   };
   return () => {
-    const charts = CURVES.map(({ key, title, asPercent }) => chart(title, seriesByRun(key), asPercent));
-    charts.push(chart(`Seconds in an episode, ${run}`, seriesByPhase(EPISODE_PHASES, times)));
-    charts.push(chart(`Seconds in a step, ${run}`, seriesByPhase(STEP_PHASES, metrics)));
-    const body = charts.some(Boolean) ? h("div.charts", null, charts) : emptyNote("No step has ended yet.");
-    return [factList(facts), body];
+    if (!steps.length) return [runFacts(current), emptyNote("No step has ended yet.")];
+    return [
+      runFacts(current),
+      h("div.charts", null,
+        CURVES.map(chartOfRuns),
+        chartOfParts("Named rewards", namedRewardLabels(current.metrics), current.metrics),
+        chartOfParts("Seconds in an episode", EPISODE_PHASES, current.times),
+        chartOfParts("Seconds in a step", STEP_PHASES, current.metrics)),
+      h("p.note", null,
+        `For a step's episodes in ${run}, click it, or use the arrow keys and Enter. Drag to zoom in.`,
+        h("button", { onclick: zoomOut }, "Zoom out")),
+    ];
   };
 }

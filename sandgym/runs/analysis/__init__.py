@@ -1,0 +1,1 @@
+"""Finding out what happened in a run: its index, its diagnosis, and how it compares with another."""
