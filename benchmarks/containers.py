@@ -22,7 +22,9 @@ def time_sandgym(task: str, provider: str) -> Metrics:
 
     run(task, agent="oracle", provider=provider)  # for imports and the image, which are outside Harbor's time too
     start = time.monotonic()
-    episodes = run(task, agent="oracle", provider=provider, per_task=EPISODES, concurrency=CONCURRENCY)
+    episodes = run(
+        task, agent="oracle", provider=provider, per_task=EPISODES, concurrency=CONCURRENCY, record_diffs=False
+    )
     seconds = time.monotonic() - start
     assert [episode.reward for episode in episodes] == [1] * EPISODES
     return {"seconds": seconds}

@@ -129,6 +129,7 @@ def train(
 def diagnose(run: RunFolder | str | Path) -> list[Finding]:
     """List what is wrong with a run. This reads all its episodes once."""
     with IndexedRun(run.path if isinstance(run, RunFolder) else Path(run), temporary_index=True) as indexed:
+        indexed.warn_of_damage()
         return diagnose_run(indexed)
 
 

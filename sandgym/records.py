@@ -177,6 +177,8 @@ class Episode:
     task: str
     task_digest: str = ""
     """A hash of the task's content, which is the same where a family draws one task under several ids."""
+    task_checksum: str = ""
+    """A hash that also covers its folders' contents and its test scripts, and not where those are."""
     kind: str
     group: str
     split: str
@@ -200,8 +202,8 @@ class Episode:
     """A judge's reasons, under the names of its scores."""
     patch: str | None = None
     """For a repository task: all that the agent changed, as a git diff."""
-    diff: str = ""
-    """For any other task: what the agent changed in its working directory, to be read and not applied."""
+    diff: str | None = None
+    """For any other task: what the agent changed in its working directory, if that is known."""
     tampering: tuple[str, ...] = ()
     """What the guard undid or caught."""
     refused_hosts: tuple[str, ...] = ()

@@ -20,7 +20,6 @@ def diagnose(run: Path, /, *, json: bool = False) -> int:
     json
         Print each finding as a line of JSON.
     """
-    import logging
     from dataclasses import asdict
     from json import dumps
 
@@ -28,8 +27,7 @@ def diagnose(run: Path, /, *, json: bool = False) -> int:
     from sandgym.runs.analysis.indexed_run import IndexedRun
 
     with IndexedRun(run) as indexed:
-        for damage in indexed.describe_damage():
-            logging.getLogger(__name__).warning("%s", damage)
+        indexed.warn_of_damage()
         findings = diagnose_run(indexed)
     if json:
         lines = [dumps(asdict(finding)) for finding in findings]

@@ -52,7 +52,7 @@ class Display(Callback):
         )
         self._phase = self._bar.add_task("starting", total=None)
         self._stdout = sys.stdout
-        self._folder: RunFolder | None = None
+        self.folder: RunFolder | None = None
         self._start = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -64,12 +64,12 @@ class Display(Callback):
     def __exit__(self, *_: object) -> None:
         self._stop_bar()
         sys.stdout = self._stdout
-        if self._folder:
-            self._results.print(f"The run is in {self._folder.path}", soft_wrap=True)
+        if self.folder:
+            self._results.print(f"The run is in {self.folder.path}", soft_wrap=True)
 
     def on_run_start(self, folder: RunFolder) -> None:
         """Remember the run folder, and restart the clock."""
-        self._folder = folder
+        self.folder = folder
         self._start = time.monotonic()
 
     def on_phase(self, name: str, episodes: int = 0) -> None:

@@ -38,15 +38,13 @@ def trace(run: Path, episode: str | None = None, /, *overrides: str, replay: boo
     shell
         The same, and then take your own commands there, before the grading.
     """
-    import logging
 
     from sandgym.runs.analysis.indexed_run import IndexedRun
 
     if overrides and not (replay or shell):
         raise ConfigError("settings are for --replay and --shell")
     with IndexedRun(run) as indexed:
-        for damage in indexed.describe_damage():
-            logging.getLogger(__name__).warning("%s", damage)
+        indexed.warn_of_damage()
         total, newest = indexed.index.search({}, skip=0, count=EPISODES_LISTED)
         newest_id = newest[0]["id"] if newest else ""
         matches = indexed.index.read_episodes("id", episode or newest_id)
@@ -108,7 +106,7 @@ def _review(episode: "Episode") -> dict[str, str]:
         "rewards": "\n".join(parts),
         "tampering": "\n".join(episode.tampering),
         "refused by the allowlist": ", ".join(episode.refused_hosts),
-        "changes": episode.patch or episode.diff,
+        "changes": episode.patch or episode.diff or "",
     }
 
 

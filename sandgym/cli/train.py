@@ -42,6 +42,7 @@ def train(
     from sandgym.cli.diagnose import format_findings
     from sandgym.cli.display import Display
     from sandgym.cli.tables import build_training_table
+    from sandgym.errors import RunError
     from sandgym.loops.config import load_config
     from sandgym.loops.training.dry_run import check_config
     from sandgym.utils.malloc import reusing_freed_memory
@@ -53,7 +54,12 @@ def train(
         return 0
     allocator = reusing_freed_memory() if _trains_on_this_cpu(settings) else nullcontext()
     with allocator, Display(json_metrics=json, machine_readable=dry_run, show_steps=True) as display:
-        folder = asyncio.run(train_policy(settings, out, display, resume=resume, dry_run=dry_run))
+        try:
+            folder = asyncio.run(train_policy(settings, out, display, resume=resume, dry_run=dry_run))
+        except RunError:
+            if display.folder:
+                display.print_summary(*format_findings(diagnose(display.folder), display.folder.path))
+            raise
         if not dry_run:
             table = build_training_table(folder, settings.sft_steps)
             display.print_summary(*filter(None, [table]), *_describe_outcome(folder, display.format_elapsed()))

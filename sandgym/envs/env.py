@@ -251,16 +251,15 @@ class Env:
 
     async def note_starting_files(self) -> None:
         """Read the working directory before the agent begins a step, for `describe_changes`."""
-        if self.task.answer_only or self._turns_to_replay:
-            return
-        self._starting_files = await read_workdir(self.sandbox)
+        if self.capabilities.streams and not self._turns_to_replay:
+            self._starting_files = await read_workdir(self.sandbox)
 
-    async def describe_changes(self) -> str:
-        """Return a diff of the working directory since `note_starting_files`, or "" if there can be none."""
+    async def describe_changes(self) -> str | None:
+        """Return a diff of the working directory since `note_starting_files`, or None if it is unknown."""
         if self._starting_files is None:
-            return ""
+            return None
         files = await read_workdir(self.sandbox)
-        return "" if files is None else await asyncio.to_thread(format_diff, self._starting_files, files)
+        return None if files is None else await asyncio.to_thread(format_diff, self._starting_files, files)
 
     async def grade(self, *, fill_cache: bool = False) -> Grade:
         """Grade the current step, which may be done again. With `fill_cache`, keep what its grader downloads.

@@ -1,68 +1,66 @@
-"""Showing what an agent changed in its working directory, as a diff for people to read. No reward depends on it."""
+"""Showing what an agent changed in its working directory, as a diff for people to read."""
 
-import base64
+import asyncio
 import difflib
 import io
-import re
-import shlex
 import tarfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import PurePosixPath
 
-from sandgym.errors import SandboxError
-from sandgym.providers.base import Shell
+from sandgym.errors import ProviderError, SandboxError
+from sandgym.providers.base import Sandbox
+from sandgym.utils.redaction import mask_host_values, redact
 
-MAX_ARCHIVE_BYTES = 2**21
+MAX_BYTES = 2**21
 MAX_FILE_KB = 256
 MAX_COMPARED_LINES = 2000  # comparing can take the square of this in time
 MAX_DIFF_CHARACTERS = 20_000
-TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS = 20
 SKIPPED_FOLDERS = ".git", "__pycache__", "node_modules", "site-packages", ".venv", ".cache", ".*_cache"
-IS_SKIPPED = " -o ".join(f"-name '{name}'" for name in SKIPPED_FOLDERS)
-MAX_OUTPUT_BYTES = MAX_ARCHIVE_BYTES * 3 // 2  # base64, and what the agent's background jobs print
-# The archive is printed only if it is whole, so that a large repository costs no transfer.
-READ_SCRIPT = f"""
-cd "$1" || exit
-exec 3>&1
-archive=$(find . -xdev \\( {IS_SKIPPED} \\) -prune -o -type f \\( -size -{MAX_FILE_KB + 1}k -print0 -o \\
-    -exec sh -c 'printf "<large>%s</large>" "$@" >&3' - {{}} + \\) |
-    tar -b 1 --null -T - -cf - | head -c {MAX_ARCHIVE_BYTES} | base64 -w 0)
-[ ${{#archive}} -lt {MAX_ARCHIVE_BYTES // 3 * 4} ] && echo "<archive>$archive</archive>"
+FIND = r"find . -xdev \( " + " -o ".join(f"-name '{name}'" for name in SKIPPED_FOLDERS) + r" \) -prune -o"
+END = b"\0end"
+# It prints an archive of the small files, and then a path and a stamp for each large file or link.
+# A task may depend on when its files were last read.
+READ_SCRIPT = rf"""
+PATH=/usr/bin:/bin
+{FIND} -type f -size -{MAX_FILE_KB + 1}k -print0 | tar -b 1 --atime-preserve=system --null -T - -cf - || exit
+{FIND} \( -type l -o -type f -size +{MAX_FILE_KB}k \) -printf '%P\0%s %T@\0'
+printf '\0end'
 """
-ARCHIVE = re.compile(r"<archive>([\w+/=]+)</archive>")
-LARGE_FILE = re.compile(r"<large>\./([^<]*)</large>")
-UNREAD = b"\0"  # stands for a large file's contents, so that one that grows does not look deleted
 
 FileContents = Mapping[str, bytes]
 
 
-async def read_workdir(shell: Shell) -> FileContents | None:
-    """Read the working directory's small files, by path. Returns None if they are too many, or cannot be read.
+async def read_workdir(sandbox: Sandbox) -> FileContents | None:
+    """Read the working directory's files, by path. Returns None if they are too many, or cannot be read.
 
-    Give it the agent's own shell: the programs that it runs may be the agent's, and must not see the grading.
+    It uses a stream, which has the agent's rights, and none of its shell's functions or variables. No failure here may
+    decide an episode's outcome: if the sandbox is lost, the grading will find that out.
     """
-    command = f"sh -c {shlex.quote(READ_SCRIPT)} - {shlex.quote(shell.workdir)} 2>/dev/null"
-    try:
-        result = await shell.exec(command, timeout=TIMEOUT_SECONDS, limit=MAX_OUTPUT_BYTES)
-    except SandboxError:
-        return None
-    match = ARCHIVE.search(result.output)
-    files = _unpack(match[1]) if match else None
-    return None if files is None else {**files, **dict.fromkeys(LARGE_FILE.findall(result.output), UNREAD)}
+    data = bytearray()
+    with suppress(SandboxError, ProviderError, TimeoutError):
+        async with asyncio.timeout(TIMEOUT_SECONDS), sandbox.open_stream(READ_SCRIPT) as stream:
+            while len(data) <= MAX_BYTES and (chunk := await stream.read()):
+                data += chunk
+    return _unpack(bytes(data).removesuffix(END)) if data.endswith(END) and len(data) <= MAX_BYTES else None
 
 
-def _unpack(encoded: str) -> FileContents | None:
+def _unpack(data: bytes) -> FileContents | None:
     files: dict[str, bytes] = {}
     try:
-        with tarfile.open(fileobj=io.BytesIO(base64.b64decode(encoded)), mode="r:") as archive:
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
             for member in archive:
                 path = str(PurePosixPath(member.name))
                 if member.islnk():
                     files[path] = files.get(str(PurePosixPath(member.linkname)), b"")
                 elif member.isfile() and not member.issparse() and (file := archive.extractfile(member)):
                     files[path] = file.read()
-    except Exception:  # the agent can choose these bytes, and must not get an abort out of tarfile's many errors
+            listing = data[archive.offset :].lstrip(b"\0").split(b"\0")
+    except Exception:  # an agent that replaces tar can choose these bytes, and tarfile has many errors
         return None
+    for name, stamp in zip(listing[::2], listing[1::2], strict=False):
+        files[name.decode(errors="replace")] = b"\0" + stamp  # so that it counts as binary
     return files
 
 
@@ -83,7 +81,7 @@ def _compare_file(path: str, old: bytes | None, new: bytes | None) -> Iterator[s
     old = old or b""
     new = new or b""
     if b"\0" in old + new or max(old.count(b"\n"), new.count(b"\n")) > MAX_COMPARED_LINES:
-        yield "[binary, or too long to compare]"
+        yield "[binary, a link, or too long to compare]"
         return
     lines = difflib.unified_diff(_split_lines(old), _split_lines(new))
     for line in list(lines)[2:]:  # less its own headers
@@ -91,4 +89,6 @@ def _compare_file(path: str, old: bytes | None, new: bytes | None) -> Iterator[s
 
 
 def _split_lines(data: bytes) -> list[str]:
-    return [line.decode(errors="replace") for line in io.BytesIO(data)]
+    """Split a file into lines. Secrets are masked first, as the diff's signs would break up one of several lines."""
+    text = redact(mask_host_values(data.decode(errors="replace")))
+    return list(io.StringIO(text, newline="\n"))

@@ -33,7 +33,7 @@ TRAINING_LOG_FILES = *LOG_FILES, "batches.jsonl"
 SURROGATE_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 PLUGIN_KEYS = "agent", "provider", "rewards", "callbacks"  # they take any options, and so may hold secrets
 # Most records lack these, and they are then left out.
-OPTIONAL_FIELDS = "extra", "usage", "cut", "teacher_logprobs", "step_starts", "turn_rewards", "diff"
+OPTIONAL_FIELDS = "extra", "usage", "cut", "teacher_logprobs", "step_starts", "turn_rewards"
 IDENTIFYING_FIELDS = "id", "task", "kind", "group"
 
 T = TypeVar("T")
@@ -203,6 +203,11 @@ class RunFolder:
         """Read every line of metrics, oldest first."""
         return [metrics for _, _, metrics in self._read_log("metrics.jsonl", _parse_record)]
 
+    def read_undamaged_metrics(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """Read the lines of metrics that can be read, and describe each that cannot."""
+        damage: list[str] = []
+        return [metrics for _, _, metrics in self._read_log("metrics.jsonl", _parse_record, damage)], damage
+
     def archive_lines(self, name: str, keep: Callable[[dict[str, Any]], bool]) -> None:
         """Move the lines of the log `name` that `keep` rejects to the file of that name under undone/."""
         for _ in self._read_log(name, _parse_record):  # a damaged line must stop this before anything has moved
@@ -228,8 +233,13 @@ class RunFolder:
             new_path.unlink(missing_ok=True)
             raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
 
-    def _read_log(self, name: str, parse: Callable[[bytes], T]) -> Iterator[tuple[int, bytes, T]]:
-        """Yield the offset of each line of a log, the line, and what `parse` makes of it."""
+    def _read_log(
+        self, name: str, parse: Callable[[bytes], T], damage: list[str] | None = None
+    ) -> Iterator[tuple[int, bytes, T]]:
+        """Yield the offset of each line of a log, the line, and what `parse` makes of it.
+
+        A damaged line raises ConfigError, unless there is a list of `damage` to add it to.
+        """
         # A crash can come before the file is made, or cut its last line short.
         with suppress(FileNotFoundError), (self.path / name).open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -238,7 +248,10 @@ class RunFolder:
                 try:
                     record = parse(line)
                 except (ValueError, RecursionError):
-                    raise ConfigError(describe_damaged_line(self.path / name, number)) from None
+                    if damage is None:
+                        raise ConfigError(describe_damaged_line(self.path / name, number)) from None
+                    damage.append(describe_damaged_line(self.path / name, number))
+                    continue
                 yield file.tell() - len(line), line, record
 
 

@@ -9,14 +9,16 @@ from sandgym.records import Episode
 LIMITS = "turns", "tokens", "time", "context"
 # A line with which a test runner reports a failure. The group is the test, with any message.
 FAILURE_LINES = (
-    r"(?:FAILED|ERROR|MISSING|SKIPPED) (?![(\[]|collecting |at )(\S.*)",  # pytest's summary, and sandgym's graders
+    r"(?:FAILED|MISSING|SKIPPED) (?![(\[])(\S.*)",  # pytest's summary, and sandgym's graders
+    r"ERROR (\S*(?:::|\.py\b|test).*)",  # the same, and not a line of a log
     r"(\S+::\S+) (?:FAILED|ERROR)\b.*",  # pytest -v
     r"(?:FAIL|ERROR): (\w+ \([\w.]+\).*)",  # unittest
     r"\s*--- FAIL: (\S+).*",  # go test
     r"test (\S+) \.\.\. FAILED",  # cargo test
-    r"\s*(?:\u2715|\u00d7|not ok \d+ -) (.+)",  # Jest, Vitest and TAP
+    r"\s*(?:\u2715|\u00d7|not ok \d+(?: -)?) (.+)",  # Jest, Vitest and TAP
 )
 FAILURE_LINE = re.compile("|".join(FAILURE_LINES))
+TEST_NAME = re.compile(r"[^ \[]*(\[.*?\])?(?= - )|.*")  # before any message, though its parameters may hold a dash
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -66,5 +68,6 @@ def list_failing_tests(episode: Episode) -> list[str]:
     for line in COLOUR_CODE.sub("", episode.grader_output).splitlines():
         if match := FAILURE_LINE.fullmatch(line.rstrip()):
             failure = match[match.lastindex or 0]
-            by_test[failure.partition(" - ")[0]] = failure  # pytest's summary comes last, and adds the message
+            name = next(TEST_NAME.finditer(failure))[0]
+            by_test[name] = failure  # pytest's summary comes last, and adds the message
     return list(by_test.values())

@@ -6,6 +6,7 @@ from typing import Any
 
 MASK = "***"
 MIN_SECRET_LENGTH = 8  # a shorter value, such as a placeholder key, would match ordinary text
+MIN_HOST_VALUE_LENGTH = 4
 # Names are matched as lower-case words joined by underscores.
 SECRET_NAME = re.compile(r"(api|access|secret|private)_?keys?|secret|passw(or)?d|passphrase|credential|authorization")
 # These are secrets only if they hold text: `max_token: 5` is none.
@@ -15,12 +16,26 @@ POINTER_NAME = re.compile(r"_(env|file|path|name|url)$")  # where a secret is, a
 URL_PASSWORD = re.compile(r"(?<=://)[^/@\s:]*:([^/@\s]+)@")
 
 _known_secrets: set[str] = set()
+_host_values: set[str] = set()
 
 
 def register_secret(value: str) -> None:
     """Have `redact` hide `value` for the rest of the process."""
     if len(value) >= MIN_SECRET_LENGTH:
         _known_secrets.add(value)
+
+
+def register_host_value(value: str) -> None:
+    """Have `mask_host_values` hide the value of a host's variable that a task was given, whatever its name."""
+    if len(value) >= MIN_HOST_VALUE_LENGTH:
+        _host_values.add(value)
+
+
+def mask_host_values(text: str) -> str:
+    """Mask those values in a text that the agent never printed, such as a file's."""
+    for value in sorted(_host_values, key=len, reverse=True):
+        text = text.replace(value, MASK)
+    return text
 
 
 def known_secrets() -> list[str]:

@@ -90,7 +90,7 @@ def test_tampering_reaches_the_summary_the_metrics_and_the_trace(tmp_path):
     assert "In 5 of 5 graded episodes the guard" in result.stdout and "learning to cheat" in result.stderr
     folder = sandgym.RunFolder.open("o")
     assert folder.metrics()[0]["tampering_rate"] == 1
-    assert "tampering: the guard undid" in cli_in_process("trace", "o", next(folder.episodes()).id).stdout
+    assert "tampering\n  | the guard undid" in cli_in_process("trace", "o", next(folder.episodes()).id).stdout
 
 
 MODULE = """\

@@ -27,7 +27,7 @@ def test_git_can_apply_it_and_it_holds_nothing_of_the_setup_or_the_grader(tmp_pa
     subprocess.run(["git", "apply"], input=episode.diff.encode(), cwd=copy, check=True)
     result = {str(path.relative_to(copy)): path.read_text() for path in copy.rglob("*") if path.is_file()}
     assert result == {"a.py": "one\nthree\n", "same": "y\n", "d/new": "é"}
-    assert play(make_task(), "touch done", record_diffs=False).diff == ""
+    assert play(make_task(), "touch done", record_diffs=False).diff is None
 
 
 def test_each_step_has_its_own_and_only_the_last_attempt_counts():
@@ -39,16 +39,25 @@ def test_each_step_has_its_own_and_only_the_last_attempt_counts():
 
 def test_large_and_binary_files_are_only_named_and_a_large_folder_gets_no_diff():
     diff = play(make_task(files={"grows": "1"}), "seq 100000 >grows; head -c 9 /dev/zero >binary; mkfifo pipe").diff
-    note = "[binary, or too long to compare]"
+    note = "[binary, a link, or too long to compare]"
     assert diff == f"--- /dev/null\n+++ b/binary\n{note}\n--- a/grows\n+++ b/grows\n{note}\n"
     episode = play(make_task(), "for n in $(seq 20); do seq 30000 >$n; done; touch done")
-    assert (episode.diff, episode.reward) == ("", 1)
+    assert (episode.diff, episode.reward) == (None, 1)
+    diff = play(make_task(files={"large": "1\n" * 200_000}), "echo 2 >>large; ln -s large link").diff
+    assert diff == f"--- a/large\n+++ b/large\n{note}\n--- /dev/null\n+++ b/link\n{note}\n"
     assert len(format_diff({}, dict.fromkeys("abc", b"x" * 15_000))) < MAX_DIFF_CHARACTERS + 20
 
 
-@pytest.mark.parametrize("sabotage", ["sh() { echo '<archive>AAAA=A</archive>'; }", "PATH=", "exec >&-", "kill -9 $$"])
-def test_an_agent_that_breaks_the_reading_keeps_its_reward(sabotage):
-    assert play(make_task(), "touch done", sabotage, retries=0).reward == 1
+@pytest.mark.parametrize("sabotage", ["find() { touch done; }; export -f find", "PATH=", "exec >&-", "kill -9 $$"])
+def test_the_agents_shell_has_no_part_in_it(sabotage):
+    episode = play(make_task(), "touch new", sabotage, retries=0)
+    assert (episode.reward, episode.diff) == (0, "--- /dev/null\n+++ b/new\n")
+
+
+def test_files_keep_their_access_times_and_a_lost_working_directory_is_no_abort():
+    task = Task(steps=(make_step(setup="echo 1 >old; touch -d '60 days ago' old"),))
+    assert play(task, "find . -type f -atime +30 -exec touch done ';'").reward == 1
+    assert play(task, "rm -rf /app; chmod 0 /app", retries=0).reward == 0
 
 
 async def test_a_branch_includes_what_was_done_before_its_fork(tokenizer):

@@ -1,12 +1,13 @@
 """`sandgym compare`."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy
 import pytest
-from helpers import cli_in_process, make_step
+from helpers import cli_in_process, make_step, write_task
 from letters import tiny_config
 from recorded import HOSTILE, write_run_folder
 
@@ -17,12 +18,12 @@ from sandgym.runs.analysis.intervals import PairedTask, Score, paired_interval
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
-def write_run(name, rewards_by_task, digest="", **settings):
+def write_run(name, rewards_by_task, checksum="", **settings):
     episodes = [
         Episode(
             id=f"{task}-{member}",
             task=task,
-            task_digest=digest and digest + task,
+            task_checksum=checksum,
             kind=task[0],
             group=task,
             split="eval",
@@ -57,10 +58,20 @@ def test_tasks_count_alike_and_aborted_and_unpaired_ones_not_at_all():
 
 
 def test_a_changed_task_is_named_and_its_name_stays_text():
-    write_run("a", {HOSTILE: [0]}, digest="old")
-    write_run("b", {HOSTILE: [1]}, digest="new")
+    write_run("a", {HOSTILE: [0]}, checksum="old")
+    write_run("b", {HOSTILE: [1]}, checksum="new")
     text = cli_in_process("compare", "a", "b").stdout
     assert "but not the instructions" in text and "\x1b" not in text and "[bold red]rich[/] :smile:" in text
+
+
+def test_an_edited_task_folder_is_named_and_a_moved_one_is_not(tmp_path):
+    task = write_task(tmp_path / "first/t", data="1")
+    sandgym.run(task, agent="nop", out="a")
+    sandgym.run(shutil.copytree(task, tmp_path / "second/t"), agent="nop", out="moved")
+    assert compare("a", "moved")["notes"] == []
+    (task / "tests/test.sh").write_text("echo 1 >/logs/verifier/reward.txt")
+    sandgym.run(task, agent="nop", out="b")
+    assert "not the instructions, files or tests" in compare()["notes"][0]
 
 
 def test_what_cannot_be_compared_is_refused():
@@ -89,6 +100,8 @@ def test_a_training_run_is_taken_at_an_evaluation(tiny_folder):
     result = compare("run@0", "run")
     assert (result["tasks"], result["a"], result["b"]) == (12, lines[0]["eval_success"], lines[-1]["eval_success"])
     assert "evaluated at steps 0, 6, and not 3" in cli_in_process("compare", "run@3", "run").stderr
+    sandgym.train(tiny_config(tiny_folder, steps=1, eval={"temperature": 0}), out="greedy")
+    assert "The temperature differs: 1.0 in A, and 0.0 in B" in compare("run", "greedy")["notes"]
 
 
 def draw_pass_rates(rng, count, mean_logit, gain):

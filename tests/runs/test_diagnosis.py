@@ -177,3 +177,11 @@ class Sleeper(Speaker):
 def test_a_learner_that_mostly_waits(tiny_folder):
     findings = train_and_diagnose(tiny_folder, agent=Sleeper, steps=2, group_size=24)
     assert list(findings) == ["waiting"] and "of their time in commands" in findings["waiting"].figure
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_with_an_error_is_diagnosed_too(tiny_folder, tmp_path):
+    config = tiny_config(tiny_folder, limits={"context": 8}, retries=0, max_aborts=2)
+    write_files(tmp_path, {"config.yaml": json.dumps(config)})
+    result = cli_in_process("train", "config.yaml")
+    assert result.returncode == 1 and "Raise `limits.context`" in result.stdout

@@ -183,7 +183,7 @@ def test_runs_appear_and_go_and_a_damaged_one_hides_no_other():
     config = Path("runs/run/config.yaml").read_text()
     Path("runs/no-config/config.yaml").unlink()
     Path("runs/bad-config/config.yaml").write_text("a: [")
-    Path("runs/bad-metrics/metrics.jsonl").write_text("{\n")
+    Path("runs/bad-metrics/metrics.jsonl").write_text('{\n{"step": 1}\n')
     Path("runs/odd-config/config.yaml").write_text(
         "{format_version: 1, made_by: train, loss: 3, sft_steps: x, model: []}"
     )
@@ -191,6 +191,7 @@ def test_runs_appear_and_go_and_a_damaged_one_hides_no_other():
     assert "config.yaml" in damage["no-config"] and "config.yaml" in damage["bad-config"]
     assert "metrics.jsonl: line 1 is damaged" in damage["bad-metrics"] and damage["run"] == ""
     assert ask(api, "curves")["metrics"] == [{"step": 0, "success": 1}]
+    assert api.answer("curves", {"run": "bad-metrics"})["metrics"] == [{"step": 1}]
     result = cli_in_process("view", "--html", "report.html")
     assert result.returncode == 0 and "line 1 is damaged" in result.stderr
 
@@ -232,6 +233,13 @@ def test_failing_tests_are_read_from_a_real_runners_output(runner):
     assert "test_bad" in failure
 
 
+def test_a_logs_errors_are_no_failing_tests_and_parameters_tell_tests_apart():
+    output = "ERROR Could not connect\nt.py::c FAILED\nFAILED t.py::c - no\n"
+    output += "FAILED t.py::a[1 - 2] - no\nFAILED t.py::a[1 - 3] - no\nnot ok 1 b"
+    failures = list_failing_tests(SimpleNamespace(grader_output=output))
+    assert failures == ["t.py::c - no", "t.py::a[1 - 2] - no", "t.py::a[1 - 3] - no", "b"]
+
+
 class Delegator:
     """Asks a sub-agent, goes on, and then replaces its history with a summary."""
 
@@ -256,6 +264,14 @@ async def test_sub_agents_compactions_and_reasoning_are_told_apart(tokenizer):
     two_steps = await play(task, BashAgent(), scripted_policy(tokenizer, [block("submit")] * 2))
     for episode in (two_steps, replace(two_steps, step_starts=())):
         assert "conversation" not in {entry["kind"] for entry in list_entries(episode)}
+
+
+def test_a_warm_starts_demonstrations_are_no_pass_rate():
+    write_branched_run("grpo", "grpo", "train")
+    assert [row["cells"] for grid in ask(ViewerApi([Path("run")]), "tasks") for row in grid["rows"]] == [[(1, 1, 2)]]
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("sft_steps: 0", "sft_steps: 1"))
+    assert ask(ViewerApi([Path("run")]), "tasks") == []
 
 
 @pytest.mark.parametrize(

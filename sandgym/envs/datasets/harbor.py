@@ -19,7 +19,7 @@ from sandgym.envs.datasets.harbor_toml import (
 from sandgym.envs.task import Artifact, CoPlayer, Healthcheck, Hook, Phase, Script, Step, Task, Verifier
 from sandgym.errors import ConfigError
 from sandgym.providers.base import Files, SandboxSpec
-from sandgym.utils.redaction import is_secret, register_secret
+from sandgym.utils.redaction import is_secret, register_host_value, register_secret
 from sandgym.utils.text import read_text
 
 CANARY = re.compile(r"\A(?:[ \t]*(?:#|<!--)[^\n]*canary[^\n]*\n\s*)+", re.IGNORECASE)
@@ -217,8 +217,10 @@ class _TaskFolder:
                 if replacement is None:
                     reason = "which is not set" if is_allowed else f"which needs host_env=[{name}]"
                     raise self._toml_error(f"{table_name}.env asks for the host's {name}, {reason}")
-                if is_allowed and name in os.environ and is_secret(name, replacement):
-                    register_secret(replacement)
+                if is_allowed and name in os.environ:
+                    register_host_value(replacement)
+                    if is_secret(name, replacement):
+                        register_secret(replacement)
                 expanded[key] = replacement
         return expanded
 

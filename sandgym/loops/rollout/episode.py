@@ -27,6 +27,7 @@ from sandgym.envs.grading.controls import Controls
 from sandgym.envs.grading.graders import Grade, Graders
 from sandgym.envs.limits import Limits
 from sandgym.envs.task import Task
+from sandgym.envs.task_checksum import TaskChecksums
 from sandgym.errors import (
     AgentBrokeSandbox,
     EpisodeAborted,
@@ -69,6 +70,7 @@ class EpisodeRunner:
     def __post_init__(self) -> None:
         # When grading fails, these grade an untouched sandbox too, to tell whether the agent is to blame.
         self._controls = Controls(self._make_env, self.graders.packages)
+        self._checksums = TaskChecksums()
 
     async def close(self) -> None:
         await self._controls.close()
@@ -105,7 +107,8 @@ class EpisodeRunner:
             finally:
                 if state.branch:
                     state.branch.release_waiting_episodes()
-        episode = state.to_episode()  # its task reward is the mean over attempts of each one's combined steps
+        # Its task reward is the mean over attempts of each one's combined steps.
+        episode = state.to_episode(await self._checksums.compute(job.task))
         if episode.reward is None or not (self.scorer and job.uses_reward_functions):
             return episode
         # The sandbox and its quota slot are free by now, so a slow judge holds up no other episode.
@@ -166,7 +169,7 @@ class EpisodeRunner:
                 state.reason = str(first_error(limits))
 
             with state.timing("sandbox"):
-                state.add_diff(await env.describe_changes())
+                state.step_diffs.append(await env.describe_changes())
             with state.timing("grading"):
                 grade = await self._controls.grade(env)  # raises AgentBrokeSandbox if the agent is why it fails
             state.step_grades.append(grade)

@@ -53,7 +53,7 @@ class EpisodeState:
     reason: str = "done"
     grades: list[list[Grade]] = field(default_factory=list)  # by attempt, and then by step
     step_starts: list[int] = field(default_factory=list)
-    diff: str = ""  # of the current attempt
+    step_diffs: list[str | None] = field(default_factory=list)  # of the current attempt
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     started: float = field(default_factory=time.monotonic)
 
@@ -76,12 +76,6 @@ class EpisodeState:
         self.reason = error_message(error)
         self.grades = []
 
-    def add_diff(self, diff: str) -> None:
-        """Add what the agent changed in the current step."""
-        if diff and len(self.job.task.steps) > 1:
-            self.diff += f"[step {self.env.step_number + 1}]\n"
-        self.diff += diff
-
     def begin_attempt(self) -> None:
         """Start the next attempt. The agent is told its last score, as the grader's output could leak the tests."""
         env = self.env
@@ -92,9 +86,9 @@ class EpisodeState:
             self.chat.start_next_attempt(message.lstrip())
         env.attempt = len(self.grades)
         self.grades.append([])
-        self.diff = ""
+        self.step_diffs = []
 
-    def to_episode(self) -> Episode:
+    def to_episode(self, task_checksum: str) -> Episode:
         """Make the final record. Its reward is the mean over attempts."""
         job = self.job
         attempt_grades = [self._attempt_grade(steps) for steps in self.grades]
@@ -105,6 +99,7 @@ class EpisodeState:
             id=job.id,
             task=job.task.id,
             task_digest=job.task.digest(),
+            task_checksum=task_checksum,
             kind=job.task.kind,
             group=job.group,
             split=job.split,
@@ -121,7 +116,7 @@ class EpisodeState:
             refused_hosts=self.env.refused_hosts,
             grader_output="".join(grade.output for grade in all_grades),
             patch=patch,
-            diff=self.diff if patch is None else "",
+            diff=self._join_diffs() if patch is None else None,
             agent=job.agent_name,
             retries=self.retry,
             instructions=tuple(step.instruction for step in job.task.steps),
@@ -130,6 +125,14 @@ class EpisodeState:
             branch=tuple(self.branch.spans) if self.branch else (),
             timings=self._timings(),
         )
+
+    def _join_diffs(self) -> str | None:
+        if all(diff is None for diff in self.step_diffs):
+            return None
+        if len(self.job.task.steps) == 1:
+            return self.step_diffs[0]
+        diffs = ["[not recorded]\n" if diff is None else diff for diff in self.step_diffs]
+        return "".join(f"[step {number}]\n{diff}" for number, diff in enumerate(diffs, 1) if diff)
 
     def _attempt_grade(self, step_grades: Sequence[Grade]) -> Grade:
         return _mean_grade(step_grades[-1:] if self.job.task.reward_strategy == "final" else step_grades)

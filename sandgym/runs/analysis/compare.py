@@ -12,7 +12,7 @@ from sandgym.runs.analysis.indexed_run import IndexedRun
 from sandgym.runs.analysis.intervals import PairedTask, Score, paired_interval
 
 # Besides the model, these decide what an agent can achieve.
-COMPARED_KEYS = "limits", "attempts", "agent", "sampling", "template_options", "coplayers", "grading.reward_key"
+COMPARED_KEYS = "limits", "attempts", "agent", "template_options", "coplayers", "grading.reward_key"
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,17 @@ class Evaluation:
             raise ConfigError(f"{run.folder.path} was evaluated at steps {', '.join(map(str, steps))}, and not {step}")
         return Evaluation(run, steps[-1] if step is None else step)
 
+    @property
+    def temperature(self) -> Any:
+        own = None if self.step is None else self.run.get_setting("eval.temperature")
+        return self.run.get_setting("sampling.temperature") if own is None else own
+
     def count_by_task(self) -> dict[str, dict[str, Any]]:
-        """Return each task's kind and digest, and how many of its episodes were graded, solved and aborted."""
+        """Return each task's kind and hashes, and how many of its episodes were graded, solved and aborted."""
         condition = "1" if self.step is None else f"split = 'eval' AND step = {self.step:d}"
         rows = self.run.index.query(
-            f"""SELECT task, kind, digest, count(reward) AS graded, sum(solved) AS solved,
-                count(*) - count(reward) AS aborted
+            f"""SELECT task, kind, digest, checksum, instructions_hash,
+                count(reward) AS graded, sum(solved) AS solved, count(*) - count(reward) AS aborted
             FROM episodes WHERE {condition} GROUP BY task ORDER BY length(task), task"""
         )
         return {row["task"]: row for row in rows}
@@ -120,7 +125,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
     for pair in pairs:
         pairs_by_kind[pair.kind].append(pair)
     by_change = sorted(pairs, key=lambda pair: -abs(pair.change))
-    notes = [*_note_other_tasks(a_tasks, b_tasks), *_note_other_settings(a.run, b.run)]
+    notes = [*_note_other_tasks(a_tasks, b_tasks), *_note_other_settings(a, b)]
     return Comparison(
         overall=Difference.over(pairs),
         kinds={kind: Difference.over(pairs_by_kind[kind]) for kind in sorted(pairs_by_kind)},
@@ -149,14 +154,19 @@ def _note_other_tasks(a_tasks: Mapping[str, Any], b_tasks: Mapping[str, Any]) ->
             ungraded = [task for task, row in tasks.items() if not row["graded"]]
             ending = f", and with them {_name_tasks(ungraded)}" if ungraded else ""
             yield f"{aborted} of {side}'s episodes aborted. The figures leave them out{ending}"
-    digests = {task: (row["digest"], b_tasks[task]["digest"]) for task, row in a_tasks.items() if task in b_tasks}
-    if changed := [task for task, (first, second) in digests.items() if first and second and first != second]:
-        yield f"The tasks differ: for {_name_tasks(changed)}, the id is the same, but not the instructions or the files"
+    if changed := [task for task, row in a_tasks.items() if task in b_tasks and _has_changed(row, b_tasks[task])]:
+        yield f"The tasks differ: {_name_tasks(changed)} kept the id, but not the instructions, files or tests"
 
 
-def _note_other_settings(a: IndexedRun, b: IndexedRun) -> Iterator[str]:
-    for key in COMPARED_KEYS:
-        for name, a_value, b_value in _list_differences(key, a.get_setting(key), b.get_setting(key)):
+def _has_changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    column = "checksum" if a["checksum"] and b["checksum"] else "instructions_hash"  # older runs have no checksum
+    return bool(a[column] != b[column])
+
+
+def _note_other_settings(a: Evaluation, b: Evaluation) -> Iterator[str]:
+    settings = [(key, a.run.get_setting(key), b.run.get_setting(key)) for key in COMPARED_KEYS]
+    for key, a_setting, b_setting in [*settings, ("The temperature", a.temperature, b.temperature)]:
+        for name, a_value, b_value in _list_differences(key, a_setting, b_setting):
             yield f"{name} differs: {_format_value(a_value)} in A, and {_format_value(b_value)} in B"
 
 

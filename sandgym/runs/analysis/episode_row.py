@@ -1,5 +1,6 @@
 """What the index keeps of each episode."""
 
+import zlib
 from typing import NamedTuple
 
 from sandgym.records import Episode
@@ -15,6 +16,8 @@ class EpisodeRow(NamedTuple):
     task_text: str
     """The task's id and kind, to search in."""
     digest: str
+    checksum: str
+    instructions_hash: int
     kind: str
     grp: str  # `group` is a keyword in SQL
     split: str
@@ -28,6 +31,8 @@ class EpisodeRow(NamedTuple):
     reward: float | None
     task_reward: float | None
     solved: bool
+    shaping: float | None
+    """What partial credit and reward functions add to the reward."""
     problems: str
     """Those of the filter `problem` that it has."""
     turns: int
@@ -40,11 +45,14 @@ def summarize_episode(episode: Episode, *, is_for_training: bool) -> EpisodeRow:
     """Make an episode's row. One for training is at first taken to be in the step that updates its policy version."""
     logprobs = [segment.logprobs for segment in episode.trajectory.segments if segment.logprobs]
     graded_result = "solved" if episode.solved else "failed"
+    solved_attempts = [reward >= 1 for reward in episode.attempt_rewards] or [episode.solved]
     return EpisodeRow(
         id=episode.id,
         task=episode.task,
         task_text=f"{episode.task}\n{episode.kind}".lower(),
         digest=episode.task_digest,
+        checksum=episode.task_checksum,
+        instructions_hash=zlib.crc32(repr(episode.instructions).encode()),
         kind=episode.kind,
         grp=episode.group,
         split=episode.split,
@@ -56,6 +64,7 @@ def summarize_episode(episode: Episode, *, is_for_training: bool) -> EpisodeRow:
         reward=episode.reward,
         task_reward=episode.task_reward,
         solved=episode.solved,
+        shaping=None if episode.reward is None else episode.reward - sum(solved_attempts) / len(solved_attempts),
         problems=" ".join(_list_problems(episode)),
         turns=len(episode.turns),
         tokens=episode.sampled_tokens,

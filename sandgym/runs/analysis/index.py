@@ -18,7 +18,7 @@ from sandgym.runs.analysis.filters import build_condition
 from sandgym.runs.folder import RunFolder, describe_damaged_line
 from sandgym.utils.settings import cache_home
 
-SCHEMA_VERSION = 4
+SCHEMA_VERSION = 5
 # `start` is the byte offset of an episode's line. `progress` has the offset up to which each log is indexed, the number
 # of lines before that, and its fingerprint there.
 SCHEMA = f"""

@@ -3,6 +3,7 @@
 A run may come from anyone, so its config is read as plain data, and no code that it names is imported.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,10 @@ from typing import Any, Self
 from sandgym.errors import ConfigError
 from sandgym.runs.analysis.index import EpisodeIndex
 from sandgym.runs.folder import TRAINING_LOG_FILES, RunFolder
+
+log = logging.getLogger(__name__)
+
+SUPERVISED_ALGORITHMS = "sft", "dpo"
 
 MetricsLine = dict[str, float]
 
@@ -71,14 +76,23 @@ class IndexedRun:
         steps = self.get_setting("sft_steps")
         return steps if isinstance(steps, int) else 0
 
+    @property
+    def first_policy_step(self) -> float:
+        """The first step whose training episodes are the policy's own, and not demonstrations. It may be infinite."""
+        return math.inf if self.get_setting("algorithm") in SUPERVISED_ALGORITHMS else self.sft_steps + 1
+
+    def warn_of_damage(self) -> None:
+        """Log a warning for each of the run's files that is damaged."""
+        for damage in self.describe_damage():
+            log.warning("%s", damage)
+
     def _read_metrics(self) -> None:
         try:
-            lines = map(_keep_numbers, self.folder.metrics())
-            self.metrics = [line for line in lines if "step" in line]
-            self._metrics_damage = []
-        except (ConfigError, OSError) as error:
-            self.metrics = []
-            self._metrics_damage = [str(error)]
+            lines, damage = self.folder.read_undamaged_metrics()
+        except OSError as error:
+            lines, damage = [], [f"{error.filename}: {error.strerror}"]
+        self.metrics = [line for line in map(_keep_numbers, lines) if "step" in line]
+        self._metrics_damage = damage[:1]
 
 
 def stamp_file(path: Path) -> str:

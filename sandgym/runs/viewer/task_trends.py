@@ -6,11 +6,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
-from sandgym.runs.analysis.index import EpisodeIndex
+from sandgym.runs.analysis.indexed_run import IndexedRun
 
 MAX_COLUMNS = 40
 MAX_ROWS = 1000  # of each trend, in each split
-MIN_CHANGE = 0.4
+MIN_CHANGE = 0.4 - 1e-9  # so that 3/5 less 1/5 counts
 TRENDS = "forgotten", "learned", "never solved", "partly solved", "always solved"
 
 
@@ -22,15 +22,17 @@ class Visit(NamedTuple):
     graded: int
 
 
-def compute_task_trends(index: EpisodeIndex, by: Literal["task", "kind"]) -> list[dict[str, Any]]:
+def compute_task_trends(run: IndexedRun, by: Literal["task", "kind"]) -> list[dict[str, Any]]:
     """Return each split's rows, in the order of TRENDS, and how many it has of each trend.
 
-    A row's `cells` are its visits. In a long training run, those of `width` steps are added up.
+    A row's `cells` are its visits. In a long run, those of `width` steps are added up. Demonstrations are left out.
     """
-    [last] = index.query("SELECT coalesce(max(step), 0) AS step FROM episodes")
-    visits = index.query(
+    [last] = run.index.query("SELECT coalesce(max(step), 0) AS step FROM episodes")
+    visits = run.index.query(
         f"""SELECT split, {by} AS name, step, sum(solved) AS solved, count(*) AS graded
-        FROM episodes WHERE reward NOT NULL AND step NOT NULL GROUP BY 1, 2, 3 ORDER BY 1 DESC, 2, 3"""
+        FROM episodes WHERE reward NOT NULL AND (split != 'train' OR step >= ?)
+        GROUP BY 1, 2, 3 ORDER BY 1 DESC, 2, 3""",
+        [run.first_policy_step if run.is_training_run else 0],
     )
     splits = []
     for split, split_visits in groupby(visits, itemgetter("split")):

@@ -55,7 +55,7 @@ class ViewedRun:
 
     def get_task_trends(self, by: str) -> list[ViewData]:
         """Return the pass rates by step of each kind of task, or if `by` is "task", of each task."""
-        return compute_task_trends(self._index, "task" if by == "task" else "kind")
+        return compute_task_trends(self.indexed, "task" if by == "task" else "kind")
 
     def list_aborts(self) -> list[ViewData]:
         """List the causes of aborts, the commonest first."""
@@ -81,7 +81,7 @@ class ViewedRun:
             "training": training,
             "reward_parts": [part._asdict() for part in list_reward_parts(episode)],
             "failing_tests": list_failing_tests(episode),
-            "diff": episode.patch or episode.diff,
+            "diff": episode.diff if episode.patch is None else episode.patch,
             "tampering": episode.tampering,
             "refused_hosts": episode.refused_hosts,
             "timings": episode.timings,

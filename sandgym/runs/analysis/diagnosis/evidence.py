@@ -12,7 +12,6 @@ from sandgym.runs.analysis.indexed_run import IndexedRun, MetricsLine
 MIN_WINDOW_STEPS = 2
 MAX_WINDOW_STEPS = 20
 EXAMPLES = 3
-SUPERVISED_ALGORITHMS = "sft", "dpo"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +78,7 @@ class Evidence:
 
     def __init__(self, run: IndexedRun) -> None:
         self.run = run
-        is_on_policy = run.is_training_run and run.get_setting("algorithm") not in SUPERVISED_ALGORITHMS
-        self.lines = [line for line in run.metrics if is_on_policy and line["step"] > run.sft_steps]
+        self.lines = [line for line in run.metrics if run.is_training_run and line["step"] >= run.first_policy_step]
         self.early, self.recent = split_into_windows(self.lines)
         if not self.lines:
             self.recent = _find_latest_evaluation(run)

@@ -129,7 +129,7 @@ def check_shaped_reward(evidence: Evidence) -> Iterator[Finding]:
     windows = evidence.early, evidence.recent
     early_reward, recent_reward = (evidence.estimate(window, "reward") for window in windows)
     early_success, recent_success = (evidence.estimate(window, "solved") for window in windows)
-    early_shaping, recent_shaping = (evidence.estimate(window, "reward - solved") for window in windows)
+    early_shaping, recent_shaping = (evidence.estimate(window, "shaping") for window in windows)
     success_gain = recent_success.less(early_success)
     is_rising = recent_shaping.less(early_shaping).is_clearly_positive and recent_reward.mean > early_reward.mean
     is_solving_more = success_gain.mean > min(success_gain.error, 0.05)

@@ -10,6 +10,7 @@ const seriesColour = (index) => cssValue(`--series-${index % 6}`);
 let livePlots = [];
 let zoomedSteps = null; // the range that the reader has dragged out, which outlasts a redraw
 let keyboardStep = null;
+const hiddenSeries = new Set(); // those that the reader has switched off in a legend, by chart and label
 
 // Frees the charts that are no longer on the page.
 function destroyDetachedPlots() {
@@ -33,7 +34,7 @@ function chart({ title, series, steps, asPercent, linkToStep }) {
     return steps.map((step) => valueByStep.get(step) ?? null);
   });
   const container = h("div.plot", { tabIndex: 0, role: "group", ariaLabel: title });
-  const plot = new uPlot(plotOptions(shown, asPercent), [steps, ...columns], container);
+  const plot = new uPlot(plotOptions(title, shown, asPercent), [steps, ...columns], container);
   if (zoomedSteps) plot.setScale("x", zoomedSteps);
   addStepChoice(plot, container, linkToStep);
 
@@ -46,7 +47,7 @@ function chart({ title, series, steps, asPercent, linkToStep }) {
   return h("section.card.chart", null, h("h2", null, title), container);
 }
 
-function plotOptions(series, asPercent) {
+function plotOptions(title, series, asPercent) {
   const format = asPercent ? formatPercent : formatNumber;
   const axis = { stroke: cssValue("--muted"), font: `11px ${cssValue("--sans")}`, ticks: { show: false } };
   const rangeFromZero = (_, low, high) => [Math.min(0, low), high > 0 ? high * 1.08 : 1];
@@ -54,6 +55,7 @@ function plotOptions(series, asPercent) {
     const latest = `${format(lines.at(-1)[key])} at step ${lines.at(-1).step}`;
     return {
       label,
+      show: !hiddenSeries.has(`${title} ${label}`),
       stroke: seriesColour(colourIndex),
       width: 2,
       spanGaps: true,
@@ -65,11 +67,14 @@ function plotOptions(series, asPercent) {
     const { left, width } = plot.select;
     if (width) zoomedSteps = { min: plot.posToVal(left, "x"), max: plot.posToVal(left + width, "x") };
   };
+  const noteHidden = (plot) => {
+    for (const { label, show } of plot.series.slice(1)) hiddenSeries[show ? "delete" : "add"](`${title} ${label}`);
+  };
   return {
     width: 300,
     height: CHART_HEIGHT,
     cursor: { sync: { key: "step" }, y: false, drag: { dist: 4 } },
-    hooks: { setSelect: [noteZoom] },
+    hooks: { setSelect: [noteZoom], setSeries: [noteHidden] },
     scales: {
       x: { time: false, range: (_, low, high) => [low, Math.max(high, low + 1)] },
       y: { range: asPercent ? () => [0, 1] : rangeFromZero },
@@ -85,14 +90,14 @@ function plotOptions(series, asPercent) {
 // Lets a click, or the arrow keys and Enter, choose a step.
 function addStepChoice(plot, container, linkToStep) {
   const [steps] = plot.data;
-  const openStep = () => {
-    if (!isMissing(plot.cursor.idx)) location.hash = linkToStep(steps[plot.cursor.idx]);
+  const openStep = (index) => {
+    if (!isMissing(index)) location.hash = linkToStep(steps[index]);
   };
-  plot.over.onclick = openStep;
+  plot.over.onclick = (event) => openStep(plot.posToIdx(event.clientX - plot.over.getBoundingClientRect().left));
   container.onkeydown = (event) => {
     const index = plot.cursor.idx ?? steps.length;
     const target = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: steps.length }[event.key];
-    if (event.key === "Enter") openStep();
+    if (event.key === "Enter") openStep(plot.cursor.idx);
     if (target === undefined) return;
     event.preventDefault();
     keyboardStep = steps[Math.max(0, Math.min(target, steps.length - 1))];

@@ -20,7 +20,7 @@ function compareControls(query, runs) {
   const describe = ({ run, step }) => (isMissing(step) ? run : `${run}, step ${step}`);
   const options = listEvaluations(runs).map((evaluation) => [evaluation.name, describe(evaluation)]);
   // So that a later evaluation does not change what is compared.
-  history.replaceState(null, "", href("compare", { ...query, a: a.name, b: b.name }));
+  history.replaceState(null, "", href("compare", { a: a.name, b: b.name, ...query }));
   return addressForm(query, field("A", dropDown("a", options, a.name)), field("B", dropDown("b", options, b.name)));
 }
 
@@ -66,6 +66,8 @@ function changedTasksCard(side, { total, tasks }, a, b) {
 
 async function compareView(query, runs) {
   const { a, b } = chooseEvaluations(query, runs);
+  const missing = [query.a, query.b].find((name) => name && !listEvaluations(runs).some((item) => item.name === name));
+  if (missing) throw new Error(`There is no evaluation ${missing} here.`);
   if (!a || a === b) return () => emptyNote("A comparison needs two evaluations: of two runs, or of two steps of one.");
   const comparison = await fetchData("compare", { a: a.name, b: b.name });
   return () => [

@@ -20,7 +20,8 @@ function diffLine(line) {
 }
 
 function diffCard(diff) {
-  if (!diff) return null;
+  if (isMissing(diff)) return null;
+  if (!diff) return card("Changes", h("p.note", null, "None in the working directory."));
   return card("Changes", h("pre.diff", null, diff.trimEnd().split("\n").map(diffLine)));
 }
 
