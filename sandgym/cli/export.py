@@ -39,9 +39,8 @@ def export(
     split
         By default all. Of a training run, sft, dpo and numpy take the training episodes, and swebench the evaluations.
     """
-    import tempfile
-
-    from sandgym.errors import ConfigError, RunError
+    from sandgym.cli.output import staging
+    from sandgym.errors import RunError
     from sandgym.runs.export import WRITERS
     from sandgym.runs.folder import RunFolder
 
@@ -53,17 +52,9 @@ def export(
     def read_episodes() -> Iterator["Episode"]:
         return (episode for episode in folder.episodes() if split in ("all", episode.split))
 
-    if out.exists() or out.is_symlink():
-        raise ConfigError(f"--out: {out} exists, and is never overwritten; choose a new name")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
-            staged = Path(scratch, "out")  # so that `out` appears complete or not at all
-            count = WRITERS[format](read_episodes, staged, config)
-            if not count:
-                raise RunError(f"nothing to export: in the split '{split}', {run} has no {REQUIREMENTS[format]}")
-            staged.rename(out)
-    except OSError as error:
-        raise RunError(f"cannot write {out}: {error.strerror}") from None
+    with staging(out) as staged:
+        count = WRITERS[format](read_episodes, staged, config)
+        if not count:
+            raise RunError(f"nothing to export: in the split '{split}', {run} has no {REQUIREMENTS[format]}")
     print(f"Wrote {count} {'rows' if format == 'numpy' else 'records'} to {out}")
     return 0

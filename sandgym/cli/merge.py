@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from sandgym.errors import ConfigError, RunError
+from sandgym.errors import ConfigError
 
 
 def merge(checkpoint: Path, /, *, out: Path, dtype: Literal["float32", "bfloat16", "float16"] | None = None) -> int:
@@ -18,8 +18,7 @@ def merge(checkpoint: Path, /, *, out: Path, dtype: Literal["float32", "bfloat16
     dtype
         What it is stored in. By default, as its base model is.
     """
-    import tempfile
-
+    from sandgym.cli.output import staging
     from sandgym.policy import models
     from sandgym.policy.precision import DTYPES
     from sandgym.runs.checkpoints import check_model_weights
@@ -27,17 +26,9 @@ def merge(checkpoint: Path, /, *, out: Path, dtype: Literal["float32", "bfloat16
     name = str(checkpoint)
     if not models.find_adapter_base(name):
         raise ConfigError(f"{checkpoint} is no checkpoint that holds only an adapter; a whole model needs no merging")
-    if out.exists() or out.is_symlink():
-        raise ConfigError(f"--out: {out} exists, and is never overwritten; choose a new name")
-    check_model_weights(name)
-    stored_dtype = models.load_hf_config(name).dtype or DTYPES["float32"]
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".merge-", dir=out.parent) as scratch:
-            staged = Path(scratch, "out")  # so that `out` appears complete or not at all
-            models.save_copy(name, DTYPES[dtype] if dtype else stored_dtype, staged)
-            staged.rename(out)
-    except OSError as error:
-        raise RunError(f"cannot write {out}: {error.strerror}") from None
+    with staging(out) as staged:
+        check_model_weights(name)
+        stored_dtype = models.load_hf_config(name).dtype or DTYPES["float32"]
+        models.save_copy(name, DTYPES[dtype] if dtype else stored_dtype, staged)
     print(f"Wrote the merged model to {out}")
     return 0
