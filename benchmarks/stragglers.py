@@ -43,7 +43,7 @@ def measure_throughput(staleness: int, seed: int) -> Metrics:
     config |= {
         "groups_per_step": GROUPS,
         "group_size": GROUP_SIZE,
-        "concurrency": GROUPS * GROUP_SIZE * (STALENESS + 1),
+        "concurrency": GROUPS * GROUP_SIZE,  # all that the synchronous side can use
     }
     config |= {"steps": STEPS, "eval": {"count": 1}, "eval_every": 0, "checkpoint_every": 0}
     lines = sandgym.train(config, tasks=numbers, max_staleness=staleness, seed=seed).metrics()[1:]

@@ -12,6 +12,10 @@ class ConfigError(SandgymError, ValueError):
     """A bad setting or task, found before anything starts."""
 
 
+class TasksNotMadeYet(ConfigError):
+    """A task set is missing, whose source says how it is `made_by`."""
+
+
 class RunError(SandgymError):
     """The run cannot go on."""
 

@@ -209,7 +209,7 @@ async def test_without_br_netfilter_public_sandboxes_get_a_network_each_and_cann
 @pytest.mark.parametrize("provider", ["docker", "local"])
 def test_an_image_task_has_its_diff_and_its_files_keep_their_access_times(tmp_path, provider):
     test = "#!/bin/bash\nfind data -newerac data | wc -l >/logs/verifier/reward.txt\n"
-    task = write_task(tmp_path / "t", IMAGE, test, data="1\n")
+    task = write_task(tmp_path / "t", f'{IMAGE}workdir = "/app"\n', test, data="1\n")
     agent = {"name": "script", "commands": ["echo 2 >new"]}
-    [episode] = sandgym.run(task, agent=agent, provider=provider, images={"aliases": ALIASES})
+    [episode] = sandgym.run(task, agent=agent, provider=provider, images=IMAGES)
     assert (episode.reward, episode.diff) == (0, "--- /dev/null\n+++ b/new\n@@ -0,0 +1 @@\n+2\n")

@@ -25,7 +25,7 @@ from sandgym.envs.datasets.python_tasks import LIST_NAME, load_attribute, load_p
 from sandgym.envs.datasets.stored import FixedTask
 from sandgym.envs.datasets.taskset import SourceAmounts, TaskSet, WeightedSource
 from sandgym.envs.task import Task
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, TasksNotMadeYet
 from sandgym.utils.settings import Settings, one_or_more
 from sandgym.utils.yaml import read_yaml
 
@@ -55,6 +55,8 @@ class SourceConfig(Settings):
     count: PositiveInt | None = None
     """Train on only this many of the source's tasks, always the same ones, and draw from it in proportion to this
     number. Give every source a count, or none. Unset, all its tasks are used."""
+    made_by: str = ""
+    """The command that makes the folder `path`. While that is missing, the error quotes it, and a dry run passes."""
     _tasks: tuple[Any, ...] = ()
 
     @property
@@ -216,6 +218,8 @@ class TaskFinder:
                 f"tasks: they were objects in a Python program; give them again, or list them as {LIST_NAME} in a "
                 ".py file, which other commands and verl's workers can load"
             )
+        elif source.made_by and not os.path.exists(os.path.expanduser(source.path)):
+            raise TasksNotMadeYet(f"tasks: {source.path} is not here yet; make it with: {source.made_by}")
         elif _is_list(source):
             items = (item for listed in self.expand_list(source) for item in self.scan(listed))
         else:

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from sandgym.errors import ConfigError, SandgymError
+from sandgym.errors import ConfigError, SandgymError, TasksNotMadeYet
 from sandgym.loops.config import Config
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.pool import RolloutPool
@@ -21,19 +21,24 @@ async def check_config(config: Config, out: Path | None, *, resume: bool) -> lis
         load_user_code(config)
         if folder := find_run_to_resume(out, resume, "train"):
             check_config_changes(folder, config)
-        splits = (await asyncio.to_thread(load_unchecked_data, config, pool)).splits
-        train = splits.train
-        tasks = train.list_split("train", config.groups_per_step, config.seed)
-        pool.preflight.check_agents(tasks)
-        report = [
-            f"Tasks: {len(train.fixed)} fixed, {len(train.families)} families, {len(splits.held_out)} to evaluate on"
-        ]
-        try:
-            await pool.preflight.check(tasks)
-            report.append("Sandboxes: the provider can run the tasks")
-        except SandgymError as error:
-            report.append(f"Sandboxes: NOT CHECKED, as they cannot run on this machine: {error}")
+        report = await _check_tasks(config, pool)
     return [*report, await asyncio.to_thread(_check_model, config, model_name)]
+
+
+async def _check_tasks(config: Config, pool: RolloutPool) -> list[str]:
+    try:
+        splits = (await asyncio.to_thread(load_unchecked_data, config, pool)).splits
+    except TasksNotMadeYet as error:
+        return [f"Tasks and sandboxes: NOT CHECKED, as {str(error).removeprefix('tasks: ')}"]
+    train = splits.train
+    tasks = train.list_split("train", config.groups_per_step, config.seed)
+    pool.preflight.check_agents(tasks)
+    counts = f"Tasks: {len(train.fixed)} fixed, {len(train.families)} families, {len(splits.held_out)} to evaluate on"
+    try:
+        await pool.preflight.check(tasks)
+    except SandgymError as error:
+        return [counts, f"Sandboxes: NOT CHECKED, as they cannot run on this machine: {error}"]
+    return [counts, "Sandboxes: the provider can run the tasks"]
 
 
 def _check_model(config: Config, name: str) -> str:

@@ -1,0 +1,30 @@
+# A 135M model repairs bugs in HumanEval's functions: a warm start, and then GRPO. See docs/repair.md.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dtype: bfloat16  # on a CPU without it, float32 is faster
+engine: embedded
+tasks: sandgym.repair:TASKS
+agent:
+  name: bash
+  system: Answer with one shell command.
+rewards:
+  - name: sandgym.repair.rewards:new_edits
+    weight: 0.3
+drop_groups_by: reward
+limits:
+  turns: 6
+  tokens_per_turn: 80
+  observation_bytes: 1500
+  command_seconds: 5
+concurrency: 64
+steps: 100
+sft_steps: 40
+sft_batch: 8
+sft_lr: 1.0e-4
+groups_per_step: 4
+group_size: 8
+max_refills: 0
+learner:
+  lr: 4.0e-5
+loss:
+  advantage: dr_grpo
+eval_every: 0

@@ -1,0 +1,64 @@
+"""`./edit OLD NEW` changes the first line of solution.py that starts with OLD, if the tests then pass.
+
+As OLD must start a line, nobody can guess at a bug without reading the code. This runs in the sandbox, many times
+an episode, so it imports next to nothing.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import sys
+
+MAX_CPU_SECONDS = 0.5
+
+
+def raise_timeout(*_: object) -> None:
+    raise TimeoutError
+
+
+def find_failure(source: str) -> str:
+    """Run test.py on `source`, and return the name of the error that it ends with, or ""."""
+    module = sys.modules["solution"] = type(sys)("solution")
+    _signal.signal(_signal.SIGVTALRM, raise_timeout)
+    _signal.setitimer(_signal.ITIMER_VIRTUAL, MAX_CPU_SECONDS)
+    try:
+        exec(source, vars(module))
+        with open("test.py") as tests:
+            exec(tests.read(), {})
+    except BaseException as error:
+        return type(error).__name__
+    finally:
+        _signal.setitimer(_signal.ITIMER_VIRTUAL, 0)
+    return ""
+
+
+def list_line_starts(source: str) -> list[int]:
+    """List where each line begins, after its indentation."""
+    starts = []
+    offset = 0
+    for line in source.split("\n"):
+        starts.append(offset + len(line) - len(line.lstrip()))
+        offset += len(line) + 1
+    return starts
+
+
+def find_line(source: str, text: str) -> int | None:
+    """Return where the first line that starts with `text` begins."""
+    return next((start for start in list_line_starts(source) if source.startswith(text, start)), None)
+
+
+def edit(old: str, new: str) -> str:
+    """Try a replacement, and return what to tell the agent."""
+    with open("solution.py") as file:
+        source = file.read()
+    start = find_line(source, old.lstrip())
+    if start is None:
+        return "Failed: not found."
+    source = source[:start] + new.lstrip() + source[start + len(old.lstrip()) :]
+    if failure := find_failure(source):
+        return f"Failed: {failure}."
+    with open("solution.py", "w") as file:
+        file.write(source)
+    return "The tests pass."
+
+
+if __name__ == "__main__":
+    print(edit(*sys.argv[1:]) if len(sys.argv) == 3 else "Failed: use ./edit OLD NEW")

@@ -1,0 +1,73 @@
+"""The tasks of the `repair` preset, and its versions for GPUs."""
+
+import shlex
+from importlib import metadata
+
+import pytest
+from helpers import cli_in_process, load, rewards
+from task_checks import check
+
+import sandgym
+from sandgym.repair.edit import find_line
+from sandgym.repair.functions import read_functions
+from sandgym.repair.rewards import new_edits
+from sandgym.repair.tasks import list_tasks
+
+pytestmark = pytest.mark.slow
+PARTS = "train", "validation", "held out"
+
+
+def find_task(name):
+    return next(task for part in PARTS for task in list_tasks(part) if task.id.startswith(f"{name}-"))
+
+
+def test_no_function_is_in_two_parts_and_the_prompt_says_nothing_of_any():
+    names = [{task.id.partition("-")[0] for task in list_tasks(part)} for part in PARTS]
+    assert len(set.union(*names)) == sum(map(len, names)) and len(list_tasks("held out")) >= 300
+    assert len({task.steps[0].instruction for part in PARTS for task in list_tasks(part)}) == 1
+    trained = load("sandgym.repair:TASKS").list_split("train", 0)
+    assert [task.id for task in trained] == [task.id for task in list_tasks("train")]
+
+
+def test_every_solution_restores_its_function():
+    sources = {function.number: function.source for function in read_functions()}
+    for task in (task for part in PARTS for task in list_tasks(part)):
+        _, old, new = shlex.split(task.steps[0].solution[1])
+        buggy = task.files["solution.py"]
+        start = find_line(buggy, old)
+        assert buggy[:start] + new + buggy[start + len(old) :] == sources[int(task.id.split("-")[1])] != buggy
+
+
+def test_the_solutions_pay_and_no_cheat_does():
+    tasks = list_tasks("validation")[:12]
+    assert rewards(tasks) == [1] * 12
+    assert rewards(tasks, ["echo '# touched' >>solution.py; echo >test.py"]) == [0] * 12
+    assert [verdict.status for verdict in check(tasks[0], repeats=1)] == ["ok"]
+
+
+def test_the_tool_undoes_what_fails_and_only_new_edits_score():
+    task = find_task("sum_to_n")
+    wrong = "./edit 'return' 'return 1 +'"
+    edits = "./edit 'sum(' 'max('", wrong, wrong, "./edit return return", "./edit return 'while 1: 0 #'", "./edit x"
+    commands = [*edits, task.steps[0].solution[1], "./edit 'return' 'return 2 +'", "python3 -B test.py"]
+    [episode] = sandgym.run([task], agent={"name": "script", "commands": commands}, split=task.split)
+    assert [turn.observation.removeprefix("Failed: ")[:9] for turn in episode.turns] == [
+        *("not found", "Assertion", "Assertion", "Assertion", "TimeoutEr", "use ./edi"),
+        *("The tests", "Assertion", ""),
+    ]
+    assert new_edits(episode) == [0, 1, 0, 0, 0, 0, 1, 0, 0] and episode.solved
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setattr(metadata, "distribution", lambda name: metadata.Distribution.from_name(f"no-{name}"))
+    with pytest.raises(sandgym.ConfigError, match="pip install human-eval"):
+        read_functions()
+
+
+@pytest.mark.parametrize("preset", ["repair-1gpu", "repair-8gpu"])
+def test_a_preset_for_gpus_passes_a_dry_run_and_says_how_to_make_its_tasks(preset, tiny_folder):
+    small = f"model={tiny_folder}", "limits.context=2048", "template_options={}"
+    result = cli_in_process("train", preset, "--dry-run", *small)
+    assert result.returncode == 0 and "NOT CHECKED, as data/swe-smith is not here yet" in result.stdout
+    result = cli_in_process("tasks", "list", "--config", preset)
+    assert result.returncode == 2 and "make it with: sandgym tasks import SWE-bench/SWE-smith" in result.stderr
