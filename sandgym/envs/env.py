@@ -17,7 +17,7 @@ from sandgym.envs.limits import Limits
 from sandgym.envs.phases import PhaseSwitcher, run_task_command, start_sandbox, wait_until_healthy
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, add_phase_requirements
 from sandgym.envs.terminal import RAW_OUTPUT_BYTES, make_observation
-from sandgym.envs.workdir_diff import FileContents, format_diff, read_workdir
+from sandgym.envs.workdir_diff import FileContents, format_diff, predict_workdir, read_workdir
 from sandgym.errors import GradingError, PolicyLimit, ProviderError, SandboxError, as_provider_error
 from sandgym.providers.base import Capabilities, Provider, Sandbox, SandboxSpec, Shell, Snapshot
 from sandgym.providers.images.dockerfile import base_images
@@ -251,8 +251,10 @@ class Env:
 
     async def note_starting_files(self) -> None:
         """Read the working directory before the agent begins a step, for `describe_changes`."""
-        if self.capabilities.streams and not self._turns_to_replay:
-            self._starting_files = await read_workdir(self.sandbox)
+        if not self.capabilities.streams or self._turns_to_replay:
+            return
+        predicted = predict_workdir(self.task) if self.step_number == 0 else None
+        self._starting_files = await read_workdir(self.sandbox) if predicted is None else predicted
 
     async def describe_changes(self) -> str | None:
         """Return a diff of the working directory since `note_starting_files`, or None if it is unknown."""

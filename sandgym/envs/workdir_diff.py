@@ -3,13 +3,17 @@
 import asyncio
 import difflib
 import io
+import stat
 import tarfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import PurePosixPath
+from fnmatch import fnmatch
+from itertools import chain
+from pathlib import Path, PurePosixPath
 
+from sandgym.envs.task import Task
 from sandgym.errors import ProviderError, SandboxError
-from sandgym.providers.base import Sandbox
+from sandgym.providers.base import Files, Sandbox
 from sandgym.utils.redaction import mask_host_values, redact
 
 MAX_BYTES = 2**21
@@ -30,6 +34,37 @@ printf '\0end'
 """
 
 FileContents = Mapping[str, bytes]
+
+
+def predict_workdir(task: Task) -> FileContents | None:
+    """Return what `read_workdir` would at a task's start, if its own files tell, which saves a reading."""
+    step = task.steps[0]
+    if task.sandbox.has_image or task.sandbox.workdir or task.healthcheck or step.setup or step.healthcheck:
+        return None
+    contents: dict[str, bytes] = {}
+    size = 0
+    for name, data in chain(_list_given_files(task.files), _list_given_files(step.files)):
+        path = PurePosixPath(name)
+        is_skipped = any(fnmatch(part, pattern) for part in path.parts for pattern in SKIPPED_FOLDERS)
+        if data is None or len(data) > MAX_FILE_KB * 2**10 or is_skipped or size > MAX_BYTES // 2:
+            return None
+        contents[str(path)] = data
+        size += len(data) + 2 * tarfile.BLOCKSIZE
+    return contents
+
+
+def _list_given_files(files: Files) -> Iterator[tuple[str, bytes | None]]:
+    """Yield each file's path and contents, which are None for a link or anything else that is not a small file."""
+    if not isinstance(files, Path):
+        yield from (
+            (name, data.encode(errors="replace") if isinstance(data, str) else data) for name, data in files.items()
+        )
+        return
+    for path in files.rglob("*"):
+        status = path.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            is_small_file = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES
+            yield str(path.relative_to(files)), path.read_bytes() if is_small_file else None
 
 
 async def read_workdir(sandbox: Sandbox) -> FileContents | None:

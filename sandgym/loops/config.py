@@ -85,7 +85,7 @@ class Config(TrainConfig):
     max_aborts: PositiveInt = 32
     """The run stops when this many episodes in a row have aborted."""
     record_diffs: bool = True
-    """Record [what the agent changed](runs.md#an-episode) in its working directory, for two more commands a step."""
+    """Record [what the agent changed](runs.md#an-episode) in its working directory, which takes a little time."""
 
     model: str | None = None
     """A Hugging Face name or folder, with a chat template."""

@@ -68,3 +68,16 @@ async def test_a_branch_includes_what_was_done_before_its_fork(tokenizer):
             policy = scripted_policy(tokenizer, map(block, commands))
             episode = await runner.run(Job(task=make_task(), group="g", member=member, policy=policy, tree=tree))
     assert episode.diff == "--- /dev/null\n+++ b/second\n--- /dev/null\n+++ b/shared\n"
+
+
+@pytest.mark.parametrize("odd_file", ["./plain", "d/é", "__pycache__/x", "large", "link"])
+def test_an_agent_that_does_nothing_has_changed_nothing_whatever_it_was_given(tmp_path, odd_file):
+    files = {"run.sh": "#!/bin/sh\r\n", odd_file: "x" * (300_000 if odd_file == "large" else 1)}
+    folder = write_files(tmp_path / "given", files)
+    if odd_file == "link":
+        (folder / "other").symlink_to("run.sh")
+    tasks = [
+        Task(id=str(n), files=given, steps=(make_step(files={"run.sh": "new"}),))
+        for n, given in enumerate((files, folder))
+    ]
+    assert [episode.diff for episode in sandgym.run(tasks, agent="nop")] == ["", ""]

@@ -114,6 +114,7 @@ def draw_pass_rates(rng, count, mean_logit, gain):
     ("tasks", "episodes", "ids_per_task", "mean_logit", "gain"),
     [(10, 4, 1, 0, 0.5), (30, 8, 1, 0, 0), (30, 1, 1, 0, 1), (100, 4, 1, -3, 1), (30, 16, 1, -1, 4), (20, 2, 3, 0, 1)],
 )
+@pytest.mark.slow
 def test_the_interval_holds_the_true_difference_95_times_in_100(tasks, episodes, ids_per_task, mean_logit, gain):
     rng = numpy.random.default_rng(0)
     a, b = draw_pass_rates(rng, 10**6, mean_logit, gain)

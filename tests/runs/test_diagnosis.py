@@ -60,6 +60,7 @@ def test_a_run_that_learns_gets_none(tiny_folder, changes):
     assert run.metrics()[-1]["eval_success"] > 0.8 and diagnose(run) == {}
 
 
+@pytest.mark.slow
 def test_train_ends_with_the_diagnosis_of_cut_replies_and_tasks_that_are_too_hard(tiny_folder, tmp_path):
     config = tiny_config(tiny_folder, tasks="hello", agent="bash", group_size=2, steps=2, eval={"enabled": False})
     write_files(tmp_path, {"config.yaml": json.dumps(config | {"limits": {"turns": 1, "tokens_per_turn": 2}})})
