@@ -81,6 +81,11 @@ class IndexedRun:
         """The first step whose training episodes are the policy's own, and not demonstrations. It may be infinite."""
         return math.inf if self.get_setting("algorithm") in SUPERVISED_ALGORITHMS else self.sft_steps + 1
 
+    @property
+    def compared_reward(self) -> str:
+        """The field of an episode, and the column of the index, that GRPO drops a group for being equal in."""
+        return "reward" if self.get_setting("drop_groups_by") == "reward" else "task_reward"
+
     def warn_of_damage(self) -> None:
         """Log a warning for each of the run's files that is damaged."""
         for damage in self.describe_damage():

@@ -31,7 +31,7 @@ def _would_be_trained(run: IndexedRun, row: Mapping[str, Any]) -> bool:
     """Apply the algorithm's rule, for a run with no batches.jsonl: one of an older release, or of verl."""
     if run.get_setting("algorithm") == "sft" or row["step"] <= run.sft_steps:
         return bool(row["solved"])
-    column = _get_compared_reward(run)
+    column = run.compared_reward
     [group] = run.index.query(
         f"SELECT min({column}) < max({column}) AS differs FROM episodes WHERE grp = ?", [row["grp"]]
     )
@@ -46,7 +46,7 @@ def compute_advantages(run: IndexedRun, group: Sequence[Episode]) -> tuple[dict[
     graded = [episode for episode in group if episode.reward is not None]
     rewards = [episode.reward or 0.0 for episode in graded]
     by_span = span_advantages(graded, estimator)
-    has_nonzero_advantage = len({getattr(episode, _get_compared_reward(run)) for episode in graded}) > 1
+    has_nonzero_advantage = len({getattr(episode, run.compared_reward) for episode in graded}) > 1
     if not has_nonzero_advantage:
         rewards = [0.0] * len(graded)
         by_span = dict.fromkeys(by_span, 0.0)
@@ -55,10 +55,6 @@ def compute_advantages(run: IndexedRun, group: Sequence[Episode]) -> tuple[dict[
         for episode, advantage in zip(graded, group_advantages(rewards, estimator), strict=True)
     }
     return by_episode, by_span
-
-
-def _get_compared_reward(run: IndexedRun) -> str:
-    return "reward" if run.get_setting("drop_groups_by") == "reward" else "task_reward"
 
 
 def _can_recompute_advantages(run: IndexedRun, group: Sequence[Episode]) -> bool:

@@ -49,6 +49,10 @@ class Window:
         name = f"step {first}" if first == last else f"steps {first}-{last}"
         return Window(f"split = 'train' AND step BETWEEN {first} AND {last}", name, lines)
 
+    @staticmethod
+    def of_evaluation(step: int) -> "Window":
+        return Window(f"split = 'eval' AND step = {step}", f"the evaluation at step {step}")
+
     def list_values(self, metric: str) -> list[float]:
         """List a metric's value at each step that has it."""
         return [line[metric] for line in self.lines if metric in line]
@@ -124,5 +128,4 @@ def split_into_windows(lines: Sequence[MetricsLine]) -> tuple[Window, Window]:
 def _find_latest_evaluation(run: IndexedRun) -> Window:
     if not run.is_training_run:
         return Window("1", "this run")
-    step = max(list_evaluated_steps(run), default=0)
-    return Window(f"split = 'eval' AND step = {step}", f"the evaluation at step {step}")
+    return Window.of_evaluation(max(list_evaluated_steps(run), default=0))

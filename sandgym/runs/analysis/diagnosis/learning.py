@@ -90,7 +90,7 @@ def _find_equal_groups_condition(evidence: Evidence) -> str:
         return "min(reward) = max(reward)"
     if evidence.run.get_setting("algorithm") == "distill":
         return "0"  # the teacher's scores teach, whatever the rewards
-    column = "reward" if evidence.run.get_setting("drop_groups_by") == "reward" else "task_reward"
+    column = evidence.run.compared_reward
     # Credit for single steps or turns can make a group with equal totals train.
     return f"(min({column}) = max({column}) AND NOT coalesce(max(trained), 0))"
 
@@ -180,7 +180,6 @@ def check_overfitting(evidence: Evidence) -> Iterator[Finding]:
         return
     had_room_to_gain = held_out.a + gain.mean / 2 < 1
     if had_room_to_gain and held_out.difference < gain.mean / 4 and held_out.high < gain.mean:
-        last_evaluation = Window(f"split = 'eval' AND step = {steps[-1]}", "the last evaluation")
         yield Finding(
             name="overfitting",
             title="Training gains, and held-out tasks do not",
@@ -188,5 +187,5 @@ def check_overfitting(evidence: Evidence) -> Iterator[Finding]:
             f"{after.mean:.0%}, and on {held_out.tasks:,} held-out tasks from {held_out.a:.0%} to {held_out.b:.0%}",
             advice="Train on more varied `tasks`, check that `eval.tasks` are of their kind, and set `keep_best`",
             keys=("tasks", "eval.tasks", "keep_best"),
-            examples=evidence.find_examples(last_evaluation, "result = 'failed'"),
+            examples=evidence.find_examples(Window.of_evaluation(steps[-1]), "result = 'failed'"),
         )
