@@ -11,8 +11,8 @@ from sandgym.envs import coplayers
 from sandgym.envs.clock import Clock
 from sandgym.envs.grading.artifacts import download_artifacts
 from sandgym.envs.grading.graders import Grade, Graders
+from sandgym.envs.grading.guard.tamper_guard import RUNS_PYTHON, TamperGuard
 from sandgym.envs.grading.scripts import prepare_solution, read_script_text
-from sandgym.envs.grading.tamper_guard import RUNS_PYTHON, TamperGuard
 from sandgym.envs.limits import Limits
 from sandgym.envs.phases import PhaseSwitcher, run_task_command, start_sandbox, wait_until_healthy
 from sandgym.envs.task import Artifact, Phase, Script, Step, Task, Verifier, add_phase_requirements

@@ -6,8 +6,8 @@ from helpers import REWARD, cli_in_process, make_step, play, write_task
 
 import sandgym
 from sandgym import Task
-from sandgym.envs.grading.change_review import find_restricted_change
-from sandgym.envs.grading.evasion import detect_evasion
+from sandgym.envs.grading.guard.change_review import find_restricted_change
+from sandgym.envs.grading.guard.evasion import detect_evasion
 
 RUNS_THE_CODE = f'[ "$(bash code.sh)" = right ]; echo $((!$?)) >{REWARD}'
 

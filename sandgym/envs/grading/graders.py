@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt
 from sandgym.envs.clock import Clock
 from sandgym.envs.grading import package_cache, reward_files
 from sandgym.envs.grading.blocking_shell import BlockingShell
-from sandgym.envs.grading.evasion import detect_evasion, watch_reward
+from sandgym.envs.grading.guard.evasion import detect_evasion, watch_reward
 from sandgym.envs.grading.scripts import install_script, read_script_text, script_mentions
 from sandgym.envs.task import HostGrader, Script, Task
 from sandgym.errors import (

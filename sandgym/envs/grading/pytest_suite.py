@@ -10,8 +10,8 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from sandgym.envs.grading.artifacts import download_artifacts
-from sandgym.envs.grading.change_review import find_restricted_change
 from sandgym.envs.grading.graders import Grade, shorten_output
+from sandgym.envs.grading.guard.change_review import find_restricted_change
 from sandgym.envs.task import Artifact
 from sandgym.providers.base import Shell
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from sandgym.envs.grading.pytest_config import read_pytest_options
+from sandgym.envs.grading.guard.pytest_config import read_pytest_options
 from sandgym.envs.task import Task
 from sandgym.errors import SandboxError
 from sandgym.providers.base import Executable, Files, Shell
