@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from sandgym.envs.env import Env
 from sandgym.errors import ConfigError, SandboxError, SandgymError
+from sandgym.policy.rendering.openai_format import make_tool_spec
 from sandgym.records import ToolCall, ToolSpec, Turn
 from sandgym.utils.settings import describe_validation_error
 from sandgym.utils.user_code import is_network_error
@@ -58,8 +59,8 @@ class FunctionTool:
         schema = arguments_model.model_json_schema()
         for subschema in (schema, *schema["properties"].values()):
             subschema.pop("title", None)  # titles would only cost tokens
-        spec = {"name": name, "description": inspect.getdoc(function) or "", "parameters": schema}
-        return FunctionTool(function, arguments_model, {"type": "function", "function": spec}, is_built_in)
+        spec = make_tool_spec(name, inspect.getdoc(function), schema)
+        return FunctionTool(function, arguments_model, spec, is_built_in)
 
     async def run(self, env: Env, call: ToolCall) -> Turn | None:
         try:

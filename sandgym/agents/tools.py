@@ -14,6 +14,7 @@ from sandgym.envs.env import Env
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, PolicyLimit
 from sandgym.policy.chat import Chat
+from sandgym.policy.rendering.openai_format import NOT_RUN
 from sandgym.policy.reply import Reply
 from sandgym.providers.base import Capabilities
 from sandgym.records import Message, ToolCall, Turn
@@ -89,7 +90,7 @@ class ToolsAgent:
                         conversation.add_observation(result, turn)
                 else:
                     for call in reply.tool_calls:
-                        conversation.add_observation(Message("tool", "[not run]", tool_call_id=call.id))
+                        conversation.add_observation(Message("tool", NOT_RUN, tool_call_id=call.id))
                     conversation.add_observation(Message("user", env.note(_explain_unusable_reply(reply)).observation))
                 if not env.turns_left:
                     raise PolicyLimit("tokens" if reply.cut else "turns")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ from sandgym.agents.mcp.servers import McpServer
 from sandgym.agents.mcp.transports import open_transport
 from sandgym.envs.env import Env
 from sandgym.errors import ProviderError, error_message, first_error
+from sandgym.policy.rendering.openai_format import ILLEGAL_NAME_CHARACTER, MAX_NAME_LENGTH, make_tool_spec
 from sandgym.providers.shell.clipping import clip_text
 from sandgym.records import ToolCall, ToolSpec, Turn
 from sandgym.utils.aio import run_shielded
 
 START_SECONDS = 60
 CLOSE_SECONDS = 2
-MAX_NAME_LENGTH = 64  # which endpoints enforce
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,7 @@ async def connect_tools(env: Env, server: McpServer, taken_names: Collection[str
             name = _make_legal_name(tool.name)
             if name in taken_names or name in tools:
                 name = _make_legal_name(f"{server.name}__{tool.name}")
-            function = {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
-            tools[name] = _McpTool(connection, tool.name, {"type": "function", "function": function})
+            tools[name] = _McpTool(connection, tool.name, make_tool_spec(name, tool.description, tool.input_schema))
         yield tools
 
 
@@ -136,7 +134,7 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 
 
 def _make_legal_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[-MAX_NAME_LENGTH:]
+    return ILLEGAL_NAME_CHARACTER.sub("_", name)[-MAX_NAME_LENGTH:]
 
 
 def _format_result(result: types.CallToolResult) -> str:

@@ -150,12 +150,6 @@ def join_parts(content: str | Sequence[Part] | None, *, is_tool_result: bool = F
     return "\n".join(texts)
 
 
-def make_tool_spec(name: str, description: str | None, parameters: Json | None) -> ToolSpec:
-    """Describe a tool as chat templates expect."""
-    schema = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": schema}}
-
-
 def make_options(stop: Iterable[str], tool_choice: object, *, allows_parallel_calls: bool) -> ReplyOptions:
     """Turn a request's constraints into options, or refuse those that would need constrained decoding."""
     if tool_choice not in (None, "auto", "none"):

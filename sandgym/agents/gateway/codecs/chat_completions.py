@@ -21,11 +21,10 @@ from sandgym.agents.gateway.codecs.base import (
     format_events,
     join_parts,
     make_options,
-    make_tool_spec,
     parse_body,
     refuse,
 )
-from sandgym.policy.rendering.openai_format import to_openai_message
+from sandgym.policy.rendering.openai_format import make_tool_spec, to_openai_message
 from sandgym.policy.reply import Reply
 from sandgym.records import Message, ToolCall
 

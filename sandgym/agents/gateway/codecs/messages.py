@@ -23,11 +23,11 @@ from sandgym.agents.gateway.codecs.base import (
     format_events,
     join_parts,
     make_options,
-    make_tool_spec,
     parse_body,
     refuse,
     warn_of_hosted_tool,
 )
+from sandgym.policy.rendering.openai_format import make_tool_spec
 from sandgym.policy.reply import Reply
 from sandgym.records import Message, ToolCall
 

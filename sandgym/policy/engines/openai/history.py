@@ -4,19 +4,16 @@ Otherwise a model's mistake would abort its episode, and so be missing from its 
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sandgym.policy.rendering.openai_format import to_openai_message
+from sandgym.policy.rendering.openai_format import ILLEGAL_NAME_CHARACTER, MAX_NAME_LENGTH, NOT_RUN, to_openai_message
 from sandgym.records import Message, ToolCall
 from sandgym.utils.text import replace_surrogates
 
 EMPTY = "[empty]"
-NOT_RUN = "[not run]"
-MAX_NAME_LENGTH = 64
 
 
 def write_history(
@@ -64,7 +61,7 @@ def _write_message(message: Message, omitted_fields: Collection[str]) -> dict[st
 
 def _repair_call(call: ToolCall) -> ToolCall:
     """Give a call a legal name, and arguments that are a JSON object: vLLM and llama.cpp parse the history's."""
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:MAX_NAME_LENGTH] or "unnamed"
+    name = ILLEGAL_NAME_CHARACTER.sub("_", call.name)[:MAX_NAME_LENGTH] or "unnamed"
     with suppress(ValueError, RecursionError):
         arguments = json.loads(call.arguments)
         # Python's parser also takes NaN and lone surrogates.
