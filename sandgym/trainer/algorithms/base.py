@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 Score = Literal["old_logprobs", "current_logprobs", "reference_logprobs", "teacher_logprobs", "values"]
 """Something that costs an extra forward pass, and so is computed only on request."""
 
-BUILT_IN_KEYS = (
-    "ppo", "rho", "dpo", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
-    "loss.credit_discount", "loss.policy", "loss.clip", "loss.clip_high",
-)  # fmt: skip
+ADVANTAGE_KEYS = "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit", "loss.credit_discount"
+"""The config keys that decide how GRPO turns a group's rewards into advantages."""
+
+BUILT_IN_KEYS = "ppo", "rho", "dpo", "distill", *ADVANTAGE_KEYS, "loss.policy", "loss.clip", "loss.clip_high"
 """The config keys that only some built-in algorithms read, and not the learner."""
 
 

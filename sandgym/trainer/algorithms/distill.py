@@ -5,13 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandgym.records import Episode, Group
-from sandgym.trainer.algorithms.base import LossInputs, LossOutputs, Score, TrainingSequence
+from sandgym.trainer.algorithms.base import ADVANTAGE_KEYS, LossInputs, LossOutputs, Score, TrainingSequence
 from sandgym.trainer.algorithms.grpo import GRPO
 
 if TYPE_CHECKING:
     from sandgym.trainer.config import TrainConfig
-
-REWARD_KEYS = "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit", "loss.credit_discount"
 
 
 class Distill(GRPO):
@@ -26,7 +24,7 @@ class Distill(GRPO):
     def __init__(self, config: "TrainConfig") -> None:
         super().__init__(config)
         if not config.distill.reward_weight:
-            self.unused_keys += REWARD_KEYS
+            self.unused_keys += ADVANTAGE_KEYS
             self.min_group_size = 1
 
     @property

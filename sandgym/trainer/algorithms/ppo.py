@@ -4,17 +4,14 @@ from dataclasses import replace
 
 from sandgym.trainer import losses
 from sandgym.trainer.advantages import gae
-from sandgym.trainer.algorithms.base import LossInputs, LossOutputs, Score, TokenData
+from sandgym.trainer.algorithms.base import ADVANTAGE_KEYS, LossInputs, LossOutputs, Score, TokenData
 from sandgym.trainer.algorithms.policy_gradient import PolicyGradient
 
 
 class PPO(PolicyGradient):
     """Policy gradient with GAE advantages, whitened over the batch, plus `ppo.value_weight` times the value loss."""
 
-    unused_keys = (
-        "dpo", "distill", "drop_groups_by", "loss.advantage", "loss.scale_by_batch_std", "loss.credit",
-        "loss.credit_discount",
-    )  # fmt: skip
+    unused_keys = ("dpo", "distill", *ADVANTAGE_KEYS)
 
     @property
     def required_scores(self) -> set[Score]:
