@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 
 from sandgym.errors import ConfigError
+from sandgym.policy.models import ADAPTER_NAME
 from sandgym.policy.precision import round_stochastically
 
 
@@ -22,7 +23,7 @@ def merge_adapter(model: Any, folder: str) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             weight = layer.get_base_layer().weight
-            merged = weight.float() + layer.get_delta_weight("default")
+            merged = weight.float() + layer.get_delta_weight(ADAPTER_NAME)
             weight.copy_(round_stochastically(merged, weight.dtype, f"{name}.base_layer.weight"))
     adapters.unload()
     vars(model).pop("peft_config", None)

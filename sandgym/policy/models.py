@@ -26,6 +26,7 @@ from sandgym.policy.precision import round_stochastically, set_linear_precision
 
 DEFAULT_CONTEXT = 8192
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_NAME = "default"  # PEFT's name for a model's only adapter
 DEQUANTIZERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 TORCH_GLOBALS = threading.RLock()

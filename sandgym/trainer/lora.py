@@ -14,14 +14,13 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from sandgym.errors import ConfigError
-from sandgym.policy.models import TORCH_GLOBALS, Model
+from sandgym.policy.models import ADAPTER_CONFIG, ADAPTER_NAME, TORCH_GLOBALS, Model
 from sandgym.policy.precision import pick_matmul_dtype
 from sandgym.trainer.config import LoraConfig
 from sandgym.trainer.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-ADAPTER = "default"  # PEFT's name for a model's only adapter
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -38,8 +37,8 @@ class FusedLoraLinear(PeftLinear):  # type: ignore[misc]
             return base(input)  # type: ignore[no-any-return]
         dtype = pick_matmul_dtype(input.dtype, input.device)
         rows = input.flatten(0, -2).to(dtype)  # [tokens, in]
-        down = self.lora_A[ADAPTER].weight.to(dtype)  # [rank, in]
-        up = (self.lora_B[ADAPTER].weight * self.scaling[ADAPTER]).to(dtype)  # [out, rank]
+        down = self.lora_A[ADAPTER_NAME].weight.to(dtype)  # [rank, in]
+        up = (self.lora_B[ADAPTER_NAME].weight * self.scaling[ADAPTER_NAME]).to(dtype)  # [out, rank]
         weight = base.weight if self.fan_in_fan_out else base.weight.T  # [in, out]
         output: Tensor = torch.addmm(linear(linear(rows, down), up), rows, weight.to(dtype))  # sums in float32
         if base.bias is not None:
@@ -55,7 +54,7 @@ def add_adapters(module: Model, lora: LoraConfig, seed: int) -> Any:
         torch.default_generator.manual_seed(seed % 2**63)
         adapters = peft.get_peft_model(module, config).eval()
 
-    config = adapters.peft_config[ADAPTER]
+    config = adapters.peft_config[ADAPTER_NAME]
     if config.target_parameters:
         raise ConfigError(
             f"learner.lora.targets: peft {peft.__version__} would adapt fused experts too, which cannot be synced; "
@@ -74,25 +73,26 @@ def add_adapters(module: Model, lora: LoraConfig, seed: int) -> Any:
 
 def load_adapter(adapters: Any, folder: Path, ranks: Ranks) -> None:
     """Load a saved adapter's weights. Raises RuntimeError if it does not fit the model's."""
-    config = adapters.peft_config[ADAPTER]
-    stored_config = json.loads((folder / "adapter_config.json").read_text())
+    config = adapters.peft_config[ADAPTER_NAME]
+    stored_config = json.loads((folder / ADAPTER_CONFIG).read_text())
     if stored_config["lora_alpha"] != config.lora_alpha:
         raise RuntimeError(f"it needs learner.lora.alpha={stored_config['lora_alpha']}")
     stored_base = stored_config["base_model_name_or_path"]
     if Path(stored_base or "").resolve() != Path(config.base_model_name_or_path or "").resolve():
         log.warning("the restored adapter was trained on %s", stored_base)
 
-    state = load_file(folder / ADAPTER_FILE)
-    own = {name.replace(f".{ADAPTER}", ""): value for name, value in adapters.state_dict().items() if ".lora_" in name}
-    names = own.keys()
-    # One that no gradient ever reached, as on a vision tower, can be left out.
-    drops_training = any("lora_A" not in name and state[name].any() for name in state.keys() - names)
-    if drops_training or names - state.keys():
+    stored = load_file(folder / ADAPTER_FILE)
+    state = adapters.state_dict()
+    tensors = {name.replace(f".{ADAPTER_NAME}", ""): state[name] for name in state if ".lora_" in name}
+    names = tensors.keys()
+    # A stored adapter that no gradient ever reached, as on a vision tower, can be left out.
+    drops_training = any("lora_A" not in name and stored[name].any() for name in stored.keys() - names)
+    if drops_training or names - stored.keys():
         raise RuntimeError("its adapters are on other layers")
-    for name, tensor in own.items():  # each shares its parameter's memory
-        if state[name].shape != tensor.shape:
-            raise RuntimeError(f"its {name} is {list(state[name].shape)}, and this run's is {list(tensor.shape)}")
-        tensor.copy_(ranks.split_like(state[name], tensor))
+    for name, tensor in tensors.items():  # each shares its parameter's memory
+        if stored[name].shape != tensor.shape:
+            raise RuntimeError(f"its {name} is {list(stored[name].shape)}, and this run's is {list(tensor.shape)}")
+        tensor.copy_(ranks.split_like(stored[name], tensor))
 
 
 def _find_targets(module: Model, suffixes: tuple[str, ...]) -> list[str]:

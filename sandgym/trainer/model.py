@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from sandgym.policy.attention.interface import install_tree_attention, make_tree_inputs, supports_tree_attention
-from sandgym.policy.models import Model, load_model
+from sandgym.policy.models import ADAPTER_NAME, Model, load_model
 from sandgym.policy.precision import round_stochastically
 from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
 from sandgym.trainer.logprobs import LogprobForward
@@ -89,7 +89,7 @@ class PolicyModel:
             tensor = self.ranks.gather(tensor.detach())
             if name.endswith(".base_layer.weight"):
                 layer = self.module.get_submodule(name.removesuffix(".base_layer.weight"))
-                merged = tensor.float() + self.ranks.gather(layer.get_delta_weight("default").detach())
+                merged = tensor.float() + self.ranks.gather(layer.get_delta_weight(ADAPTER_NAME).detach())
                 tensor = round_stochastically(merged, tensor.dtype, name)
             yield name.replace(".base_layer.", "."), tensor
 
