@@ -35,14 +35,11 @@ def make_template(
 
 def _writes_unknown_reasoning(template: Template) -> bool:
     """Have the template write a reply with reasoning, and test whether that is left in the answer."""
-    question = {"role": "user", "content": "a"}
-    reply = {"role": "assistant", "content": "b", "reasoning_content": SENTINEL, "thinking": SENTINEL}
     try:
-        prompt = template.render([Message("user", "a")])
-        text = template.tokenizer.apply_chat_template([question, reply], tokenize=False, **template.options)
+        prompt, conversation = template.render_reply(Message("assistant", "b"), reasoning=SENTINEL)
     except Exception:  # a chat template is arbitrary code, and can raise anything
         return False
-    return SENTINEL in template.extract_answer(prompt, text)
+    return SENTINEL in template.extract_answer(prompt, conversation)
 
 
 def save_chat_files(template: Template, temperature: float, folder: Path) -> None:
