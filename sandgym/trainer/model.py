@@ -13,10 +13,10 @@ from sandgym.policy.attention.interface import install_tree_attention, make_tree
 from sandgym.policy.models import ADAPTER_NAME, Model, load_model
 from sandgym.policy.precision import round_stochastically
 from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
+from sandgym.trainer.attention.pack import PackAttention
 from sandgym.trainer.logprobs import LogprobForward
 from sandgym.trainer.master_weights import MasterWeights
 from sandgym.trainer.output_layer import OutputLayer
-from sandgym.trainer.pack_attention import PackAttention
 from sandgym.trainer.packing import Pack
 from sandgym.trainer.ranks import Ranks
 

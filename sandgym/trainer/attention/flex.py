@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from sandgym.policy.attention.kernels import MAX_FLASH_HEAD_DIM, AttentionOptions
-from sandgym.trainer.tree_mask import TreeMask
+from sandgym.trainer.attention.tree_mask import TreeMask
 
 BLOCK_SIZE = 128
 # For heads as wide as Gemma 4's, the default tiles would not fit a GPU's shared memory.

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from sandgym.policy.attention.kernels import QUERY_BLOCK_SIZE, AttentionOptions, BlockedMask, attend
-from sandgym.trainer.flex_attention import FlexMask
+from sandgym.trainer.attention.flex import FlexMask
+from sandgym.trainer.attention.tree_mask import TreeMask
 from sandgym.trainer.packing import Pack
-from sandgym.trainer.tree_mask import TreeMask
 
 MIN_FLEX_KEYS = 512  # under this, a mask takes no memory to speak of, and is not worth compiling a kernel for
 
