@@ -91,7 +91,17 @@ async def test_caches_that_cannot_be_stacked_decode_alone_with_a_warning(monkeyp
     assert caplog.text.count("one sequence at a time") == 1
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no memory"), RuntimeError("CUDA error: out of memory")])
+OUT_OF_MEMORY_ERRORS = torch.OutOfMemoryError("no memory"), RuntimeError("CUDA error: out of memory")
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY_ERRORS)
+def test_running_out_of_memory_is_not_taken_for_caches_that_cannot_be_stacked(monkeypatch, error):
+    monkeypatch.setattr(padded, "stack_caches", Mock(side_effect=error))
+    with pytest.raises(type(error)):
+        padded.PaddedDecoder(tiny_model("lfm2"), 64)
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY_ERRORS)
 def test_running_out_of_memory_is_not_taken_for_a_lack_of_tree_masks(model, error):
     model.forward = Mock(side_effect=error)
     with pytest.raises(type(error)):

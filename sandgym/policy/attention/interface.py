@@ -59,12 +59,16 @@ def install_tree_attention(model: Any) -> None:
         late_branch = _run_with_branch(model, [5, 9, 11, 12, 13, 10], [0, 1, 2, 3, 4, 2], branch=slice(2, 5))
         is_fit = logits_are_close(model, early_branch, no_branch) and logits_are_close(model, late_branch, no_branch)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        # An allocation outside torch's allocator fails with a plain "CUDA error: out of memory".
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+        if is_out_of_memory(error):
             raise
         is_fit = False
     if not is_fit:
         _set_implementation(model, original)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an allocation failed. Outside torch's allocator, that is a plain "CUDA error: out of memory"."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def logits_are_close(model: Any, actual: Tensor, expected: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sandgym.policy.attention.interface import logits_are_close
+from sandgym.policy.attention.interface import is_out_of_memory, logits_are_close
 from sandgym.policy.engines.embedded.cache_batch import stack_caches, take_cache
 from sandgym.policy.engines.embedded.sequence import Distribution, Sequence
 from sandgym.policy.models import Model, find_cache_argument, logits_at
@@ -36,8 +36,8 @@ class PaddedDecoder:
         self._capacity = capacity
         self._cache_argument = find_cache_argument(model)
         self.clear()
-        self._reuses_caches = _passes(self._test_prefill_on_cache)
-        self._decodes_in_batches = _passes(self._test_batch)
+        self._reuses_caches = _run_model_test(self._test_prefill_on_cache)
+        self._decodes_in_batches = _run_model_test(self._test_batch)
         self.clear()
         if not self._decodes_in_batches:
             log.warning(
@@ -155,11 +155,11 @@ class PaddedDecoder:
 
 
 @torch.no_grad()
-def _passes(test: Callable[[], bool]) -> bool:
+def _run_model_test(test: Callable[[], bool]) -> bool:
     """Run a test of what a model can do. An error in its code is a no, but running out of memory is raised."""
     try:
         return test()
-    except torch.OutOfMemoryError:
-        raise
-    except (IndexError, RuntimeError, TypeError, ValueError):
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return False
