@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from engine_requests import request
 
-from sandgym import RunError
+from sandgym import ConfigError, RunError
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engines.http import ServerClient, ServerError
 from sandgym.policy.engines.vllm.engine import VllmEngine
@@ -55,6 +55,14 @@ async def test_a_sync_does_not_wait_for_a_lost_server_and_requests_do(server):
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(0.2):
                 await engine.generate(request([3]))
+
+
+async def test_a_server_that_lists_no_model_is_refused(server):
+    server.side_effect = [{"version": "0.33.0"}, {"data": []}]
+    replica = Replica("http://127.0.0.1:9", VllmConfig())
+    with pytest.raises(ConfigError, match="does not answer as vLLM does"):
+        await replica.check(Mock(), Mock())
+    await replica.close()
 
 
 async def test_a_server_that_hides_its_statistics_is_not_taken_for_hung(server, caplog):

@@ -183,7 +183,7 @@ class Replica(ServerClient):
     async def _check_model(self, requirements: ServerRequirements) -> None:
         """Note which model the server has, and check its context length."""
         cards = (await self.call("/v1/models"))["data"]
-        base_card = next(card for card in cards if not card.get("parent"))  # an adapter has a parent
+        base_card, *_ = (card for card in cards if not card.get("parent"))  # an adapter has a parent
         self.served_model_name = base_card["id"]
         self.original_model_path = base_card["root"]
         if base_card["max_model_len"] < requirements.context:
