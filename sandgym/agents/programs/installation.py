@@ -61,8 +61,8 @@ class Installation:
                 self._run(command, folder)
             (folder / "tools").mkdir()
             (folder / "tools/rg").symlink_to("../bin/rg")  # only this goes on PATH, or the task would get our Python
-            (folder / INSTALLED).touch()
             self._run(["chmod", "-R", "a+rX", str(folder)], folder)
+            (folder / INSTALLED).touch()  # last, since `install` trusts it without taking the lock
 
     def _list_commands(self, folder: Path) -> list[list[str]]:
         conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
