@@ -53,7 +53,7 @@ boot() {
 # Choose the user of the shells to come.
 select_user() {
     wanted_user=$1 user=$1 HOME=$image_home as_user=()
-    if [[ ${user:-0} == @(0|root) ]]; then drop_lease_capability || true; else drop_root; fi
+    if [[ ${user:-0} == @(0|root|0:0|root:root) ]]; then drop_lease_capability || true; else drop_root; fi
 }
 
 # Replace the shell with a fresh one for user $1, or for the image's user.
