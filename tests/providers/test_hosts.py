@@ -2,16 +2,22 @@
 
 import os
 import subprocess
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 
 import pytest
 from helpers import write_files
 
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, ProviderError
+from sandgym.providers.base import ROOT_USERS, SandboxSpec
+from sandgym.providers.images.builders import Image
+from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.local import id_map
 from sandgym.providers.local import provider as local
 from sandgym.providers.local.advice import APPARMOR_SCRIPT, advise_on_namespaces, describe_host
 from sandgym.providers.local.host import APPARMOR_WRAPPER, inspect_host
+from sandgym.providers.local.images.layers import Layers
+from sandgym.providers.local.namespaces import NamespaceProvider
 
 UBUNTU = {"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}
 
@@ -77,6 +83,19 @@ def test_a_sandboxs_root_is_never_the_real_one(monkeypatch, own_map, can_set_ids
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     chosen = id_map.choose_id_map(can_set_ids=can_set_ids)
     assert (chosen and chosen.root_ids[0]) == root_uid
+
+
+@pytest.mark.parametrize("user", ["", *ROOT_USERS, "nobody"])
+async def test_with_no_subordinate_ids_an_images_user_must_be_root_in_some_spelling(monkeypatch, user):
+    monkeypatch.setattr(Layers, "overlay", lambda *_: nullcontext("started"))
+    one_id = ((0, 1000, 1),)
+    provider = NamespaceProvider(replace(inspect_host(), id_map=id_map.IdMap(one_id, one_id)), ImageConfig())
+    starting = provider._start_init(SandboxSpec(image="a"), Image("a", {}, "/", user, []), None, AsyncExitStack())
+    if user == "nobody":
+        with pytest.raises(ProviderError, match="needs subordinate ids"):
+            await starting
+    else:
+        assert await starting == "started"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it mounts over the folders that the script writes to")

@@ -12,7 +12,7 @@ from functools import partial
 from typing import IO
 
 from sandgym.errors import ConfigError, ProviderError, SandboxError
-from sandgym.providers.base import Capabilities, Network, Provider, Sandbox, SandboxSpec, Shell
+from sandgym.providers.base import ROOT_USERS, Capabilities, Network, Provider, Sandbox, SandboxSpec, Shell
 from sandgym.providers.egress.proxy import PROXY_PORT, EgressProxy, add_proxy_variables
 from sandgym.providers.images.builders import Image
 from sandgym.providers.images.catalog import ImageSpecCache
@@ -127,7 +127,7 @@ class NamespaceProvider(Provider):
     ) -> NamespaceInit:
         """Start an init that has the sandbox's files, and push its end onto `stack`."""
         if image:
-            if image.user not in ("", "0", "root") and not self._host.has_several_users:
+            if image.user not in ("", *ROOT_USERS) and not self._host.has_several_users:
                 raise ProviderError(
                     f"the image's USER needs subordinate ids: use provider=docker, or {GET_SUBORDINATE_IDS}"
                 )
