@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, error_message
 from sandgym.utils.settings import Settings, describe_validation_error
 
 GIVEN_IN_PYTHON = "<python>"  # the module, in a stored config, of an object that cannot be imported
@@ -74,13 +74,6 @@ def load(target: str) -> Any:
         return pkgutil.resolve_name(target)
     except Exception as error:
         raise ConfigError(f"cannot load '{target}': {type(error).__name__}: {error}") from error
-
-
-def bind_options(choice: "Choice") -> Callable[..., Any]:
-    """Load something to call. A class is built once with the options, and a function gets them with each call."""
-    target = load(choice.name)
-    function = partial(target, **choice.model_extra or {})
-    return function() if inspect.isclass(target) else function
 
 
 def _name_objects(options: Any) -> Any:
@@ -146,3 +139,21 @@ class Choice(Settings):
             names = ", ".join([*built_in, *installed])
             raise ConfigError(f"{key}: none is named '{self.name}'; choose from {names}, or give module:attr")
         return installed[self.name]
+
+
+def load_function(choice: Choice, key: str, optional_parameter: str) -> tuple[Callable[..., Any], bool]:
+    """Load a user's function of one argument, and say whether it also takes the keyword `optional_parameter`.
+
+    A class is built once with the options, and a function gets them with each call. If it cannot be called so, this
+    raises a ConfigError that names the config's `key`.
+    """
+    options = choice.model_extra or {}
+    try:
+        target = load(choice.name)
+        function = target(**options) if inspect.isclass(target) else partial(target, **options)
+        signature = inspect.signature(function)
+        takes_parameter = optional_parameter in signature.parameters and optional_parameter not in options
+        signature.bind(None, **({optional_parameter: None} if takes_parameter else {}))
+    except Exception as error:
+        raise ConfigError(f"{key}: '{choice.name}': {error_message(error)}") from error
+    return function, takes_parameter

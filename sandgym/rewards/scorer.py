@@ -6,7 +6,6 @@ A function that fails gives no score. It raises EpisodeAborted, so that a fault 
 """
 
 import asyncio
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from sandgym import plugins
 from sandgym.envs.grading.reward_files import require_finite
 from sandgym.envs.limits import Limits
 from sandgym.envs.task import Task
-from sandgym.errors import ConfigError, EpisodeAborted, error_message
+from sandgym.errors import EpisodeAborted, error_message
 from sandgym.records import Episode
 from sandgym.rewards.config import RewardConfig
 from sandgym.rewards.judge_config import JudgeConfig
@@ -88,18 +87,8 @@ class RewardScorer:
             judge = Judge(JudgeConfig(**config.options))
             self._clients.push_async_callback(judge.close)
             return _RewardFunction(config, judge, takes_task=False)
-        return _load_user_function(config)
-
-
-def _load_user_function(config: RewardConfig) -> _RewardFunction:
-    try:
-        function = plugins.bind_options(config)
-        signature = inspect.signature(function)
-        takes_task = "task" in signature.parameters and "task" not in config.options
-        signature.bind(None, **({"task": None} if takes_task else {}))
-    except Exception as error:
-        raise ConfigError(f"rewards: '{config.name}': {error_message(error)}") from error
-    return _RewardFunction(config, function, takes_task)
+        function, takes_task = plugins.load_function(config, "rewards", optional_parameter="task")
+        return _RewardFunction(config, function, takes_task)
 
 
 def _add_result(episode: Episode, config: RewardConfig, result: Any) -> Episode:

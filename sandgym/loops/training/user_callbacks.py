@@ -1,7 +1,6 @@
 """Calling the config's `callbacks` with each line of metrics, and what they may do to the run."""
 
 import copy
-import inspect
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from sandgym import plugins
 from sandgym.envs.datasets.taskset import TaskSet
-from sandgym.errors import ConfigError, RunError, StopTraining, error_message
+from sandgym.errors import RunError, StopTraining, error_message
 from sandgym.plugins import Choice
 from sandgym.runs.folder import RunFolder
 from sandgym.utils.user_code import call_user_function
@@ -64,7 +63,7 @@ class UserCallbacks:
     """The config's callbacks. Loading them raises ConfigError for one that cannot take a line of metrics."""
 
     def __init__(self, choices: Sequence[Choice]) -> None:
-        self._callbacks = [_load(choice) for choice in choices]
+        self._callbacks = [_load_callback(choice) for choice in choices]
         self.wants_stop = False
 
     async def call(self, line: Mapping[str, Any], run: TrainingRun) -> None:
@@ -83,12 +82,6 @@ class UserCallbacks:
                 raise RunError(problem) from error
 
 
-def _load(choice: Choice) -> _LoadedCallback:
-    try:
-        function = plugins.bind_options(choice)
-        signature = inspect.signature(function)
-        takes_run = "run" in signature.parameters and "run" not in (choice.model_extra or {})
-        signature.bind(None, **({"run": None} if takes_run else {}))
-    except Exception as error:
-        raise ConfigError(f"callbacks: '{choice.name}': {error_message(error)}") from error
+def _load_callback(choice: Choice) -> _LoadedCallback:
+    function, takes_run = plugins.load_function(choice, "callbacks", optional_parameter="run")
     return _LoadedCallback(choice.name.rpartition(":")[2], function, takes_run)
