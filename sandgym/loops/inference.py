@@ -2,17 +2,15 @@
 
 import asyncio
 import gc
-import logging
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
-from sandgym.errors import ConfigError
 from sandgym.loops.config import Config
+from sandgym.loops.sampler_planning import add_training_requirements, check_quantization, count_sampler_copies
 from sandgym.policy import models
 from sandgym.policy.chat import Policy
 from sandgym.policy.chat_files import make_template
@@ -21,12 +19,10 @@ from sandgym.policy.engine import Request
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.engines.vllm.connect import connect, make_scratch_dir
 from sandgym.policy.engines.vllm.launch import ServerRequirements
-from sandgym.policy.precision import name_dtype, pick_dtype
+from sandgym.policy.precision import pick_dtype
 from sandgym.policy.weight_sync import PROBE_TEMPERATURE, PROBE_TEXT, Probe, Sampler, Weights
-from sandgym.trainer.memory import MemoryEstimate, check_memory, estimate_memory
+from sandgym.trainer.memory import check_memory, estimate_memory
 from sandgym.utils.aio import run_in_thread
-
-log = logging.getLogger(__name__)
 
 # Rounding gives about 2e-6, 0.005 and 0.05, and a stale cache or a wrong temperature 0.3 or more.
 MAX_LOGPROB_GAPS = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.2}
@@ -84,9 +80,9 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
     context = models.resolve_context(name, hf_config, config.limits.context)
     estimate = None
     if training:
-        _check_quantization(config, name, hf_config)
+        check_quantization(config, name, hf_config)
         estimate = await asyncio.to_thread(estimate_memory, hf_config, config, dtype, context)
-        check_memory(estimate, config, device, _count_sampler_copies(config, device))
+        check_memory(estimate, config, device, count_sampler_copies(config, device))
 
     async with AsyncExitStack() as stack:
         sampler: Sampler
@@ -95,7 +91,7 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
                 model=name, dtype=dtype, device=device, context=context, float32_head=config.float32_head
             )
             if estimate:
-                requirements = _add_training_requirements(requirements, config, engine, hf_config, estimate)
+                requirements = add_training_requirements(requirements, config, engine, hf_config, estimate)
             scratch = make_scratch_dir(engine)
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             sampler_dtype = requirements.server_dtype
@@ -113,67 +109,3 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
         policy = Policy(sampler, template, context, config.sampling.temperature)
         max_gap = config.max_logprob_gap or MAX_LOGPROB_GAPS[sampler_dtype]
         yield Inference(policy, sampler, device, dtype, max_gap)
-
-
-def _check_quantization(config: Config, name: str, hf_config: Any) -> None:
-    """Raise ConfigError for a quantised model that this run cannot train, and say so if it is dequantised."""
-    method = models.read_quantization(hf_config)
-    if not method:
-        return
-    if not models.can_dequantize(hf_config):
-        raise ConfigError(f"model: {name} is quantised by {method}, which cannot be trained; give its original weights")
-    engine = config.engine
-    if isinstance(engine, VllmConfig) and _pick_sync(config, engine, hf_config) != "lora":
-        raise ConfigError(
-            f"model: vLLM keeps {name} quantised by {method}, and so cannot take whole new weights; "
-            "set learner.lora and engine.sync=lora, or give a copy in bfloat16"
-        )
-    log.warning("%s is quantised by %s. It is trained and saved dequantised, which takes more memory", name, method)
-
-
-def _pick_sync(config: Config, engine: VllmConfig, hf_config: Any) -> str:
-    """Resolve `engine.sync`. Whole weights are the default where they can be, as vLLM rounds small adapters away."""
-    needs_adapters = engine.urls or models.read_quantization(hf_config)
-    return engine.sync or ("lora" if config.learner.lora and needs_adapters else "folder")
-
-
-def _add_training_requirements(
-    requirements: ServerRequirements, config: Config, engine: VllmConfig, hf_config: Any, estimate: MemoryEstimate
-) -> ServerRequirements:
-    """Add how the servers take weights, and how they share a GPU with the learner."""
-    is_in_process = config.learner.ranks == 1  # ranks have GPUs of their own
-    is_on_shared_gpu = (
-        is_in_process and requirements.device.type == "cuda" and _shares_device(engine, requirements.device)
-    )
-    sleeps = is_on_shared_gpu and not config.max_staleness if engine.sleep is None else engine.sleep
-    cache_bytes = requirements.context * models.count_kv_cache_bytes(hf_config, requirements.dtype)
-    learner_bytes = estimate.state - estimate.gradients if sleeps else estimate.state + estimate.activations
-    requirements = replace(
-        requirements,
-        sync=_pick_sync(config, engine, hf_config),
-        lora_rank=config.learner.lora.rank if config.learner.lora else 0,
-        sleeps=sleeps,
-        server_bytes=estimate.weights + cache_bytes,
-        learner_bytes=learner_bytes if is_in_process else 0,
-    )
-    if requirements.sync == "lora":
-        log.warning(
-            "engine.sync is lora: vLLM adds adapters in %s, which rounds away much of a small update, so the sampler "
-            "will lag early in the run. engine.sync=folder loses nothing",
-            name_dtype(requirements.server_dtype),
-        )
-    return requirements
-
-
-def _shares_device(engine: VllmConfig, device: torch.device) -> bool:
-    """Return whether sandgym starts a server on the learner's device."""
-    if engine.gpus:
-        return device.type == "cuda" and (device.index or 0) in engine.gpus
-    return not engine.urls
-
-
-def _count_sampler_copies(config: Config, device: torch.device) -> int:
-    """Count the sampler's copies of the weights on the learner's device. On a GPU, vLLM's are sized apart."""
-    if isinstance(config.engine, VllmConfig):
-        return int(device.type == "cpu" and _shares_device(config.engine, device))
-    return 1

@@ -9,7 +9,7 @@ from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.errors import ConfigError
 from sandgym.integrations.verl.shared_dir import SharedDir
 from sandgym.loops.config import Config
-from sandgym.loops.rollout.pool import TaskSplits
+from sandgym.loops.rollout.task_splits import TaskSplits
 
 AGENT_LOOP_NAME = "sandgym"
 SPARE_DRAWS = 2  # times those planned, for groups that abort whole. Past the last row, verl starts over

@@ -16,7 +16,8 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 from sandgym.errors import EngineError, RunError, error_message
 from sandgym.integrations.verl.shared_dir import HEARTBEAT_SECONDS, SharedDir
 from sandgym.loops.config import Config, load_config
-from sandgym.loops.rollout.pool import RolloutPool, TaskSplits
+from sandgym.loops.rollout.pool import RolloutPool
+from sandgym.loops.rollout.task_splits import TaskSplits
 from sandgym.loops.rollout.worker import GroupRequest, LocalRolloutWorker
 from sandgym.policy import models
 from sandgym.policy.chat import Policy

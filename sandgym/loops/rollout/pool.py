@@ -1,28 +1,27 @@
 """Running many episodes at once, on one set of providers."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Self
 
 from sandgym.agents.base import HasProgram, uses_model
 from sandgym.agents.mix import build_agents, choose_agent_name
-from sandgym.envs.datasets.stored import FixedTask, LazyTasks
-from sandgym.envs.datasets.taskset import TaskSet
+from sandgym.envs.datasets.stored import LazyTasks
 from sandgym.envs.grading.graders import Graders
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, ImageError, ProviderError, RunError, unwrap_exception_group
 from sandgym.loops.chat_models import load_coplayer_model
-from sandgym.loops.config import Config, get_fixed_task_limit
+from sandgym.loops.config import Config
 from sandgym.loops.rollout.episode import EpisodeRunner
 from sandgym.loops.rollout.group_scoring import GroupScoring
 from sandgym.loops.rollout.job import Job
 from sandgym.loops.rollout.prefetch import ImagePrefetcher
 from sandgym.loops.rollout.preflight import Preflight
 from sandgym.loops.rollout.prestart import PrestartingProvider
+from sandgym.loops.rollout.task_splits import TaskSplits, split_tasks
 from sandgym.policy.chat import ChatModel
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.quota import Quota
@@ -32,31 +31,6 @@ from sandgym.rewards.scorer import RewardScorer
 from sandgym.utils.aio import run_shielded
 from sandgym.utils.seeds import derive_seed
 from sandgym.utils.watchdog import LoopWatchdog
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class TaskSplits:
-    """A training run's tasks: those that it draws from, and those that it is evaluated on, by id."""
-
-    train: TaskSet
-    held_out: dict[str, FixedTask]
-
-
-def split_tasks(config: Config, train: TaskSet, evaluation: TaskSet) -> TaskSplits:
-    """Choose the tasks of `evaluation` that are evaluated on. Raises ConfigError if either split is empty."""
-    if not train.list_split("train", 1, config.seed):
-        raise ConfigError("held_out: it leaves no task to train on")
-    if not config.eval.enabled:
-        return TaskSplits(train, held_out={})
-    held_out = evaluation.list_split("eval", config.eval.count, limit=get_fixed_task_limit(config.eval))
-    if not held_out:
-        raise ConfigError("held_out: it leaves no task to evaluate on")
-    has_unsplit_tasks = any(task.split is None for task in train.fixed.entries)
-    if has_unsplit_tasks and not config.eval.tasks and not config.held_out:
-        log.warning("neither held_out nor eval.tasks is set, so task folders are evaluated on what they are trained on")
-    return TaskSplits(train, {task.id: task for task in held_out.entries})
 
 
 class RolloutPool:

@@ -12,7 +12,8 @@ from sandgym.errors import ConfigError, RunError
 from sandgym.loops.config import Config
 from sandgym.loops.rollout.branching import BranchTree
 from sandgym.loops.rollout.demonstrations import Demonstrations
-from sandgym.loops.rollout.pool import RolloutPool, TaskSplits
+from sandgym.loops.rollout.pool import RolloutPool
+from sandgym.loops.rollout.task_splits import TaskSplits
 from sandgym.policy.chat import Policy
 from sandgym.records import Episode, Group
 

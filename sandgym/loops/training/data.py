@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from sandgym.envs.datasets.taskset import SourceAmounts, TaskSet
 from sandgym.loops.config import Config
 from sandgym.loops.rollout.demonstrations import Demonstrations
-from sandgym.loops.rollout.pool import RolloutPool, TaskSplits, split_tasks
+from sandgym.loops.rollout.pool import RolloutPool
+from sandgym.loops.rollout.task_splits import TaskSplits, split_tasks
 
 
 @dataclass(frozen=True)
