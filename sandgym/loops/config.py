@@ -292,6 +292,7 @@ class Config(TrainConfig):
         )
 
     def copy_for_ranks(self) -> Self:
+        """Copy it without the keys that may hold users' objects, which a rank does not need and might not unpickle."""
         unused = {"tasks": (), "eval": EvalConfig(), "agent": AgentChoice(), "provider": None, "rewards": ()}
         return self.model_copy(update=unused | {"callbacks": ()})
 
@@ -321,6 +322,16 @@ class Config(TrainConfig):
     def imitates_single_episodes(self) -> bool:
         """Whether each draw of this phase is one demonstration. It comes out the same every time, so one is enough."""
         return self.uses_demonstrations and self.make_algorithm().min_group_size == 1
+
+    @property
+    def branches_groups(self) -> bool:
+        """Whether this phase's groups share their first turns. Those of an SFT warm start never do."""
+        return bool(self.branching) and self.make_algorithm().supports_branching
+
+    @property
+    def scores_groups(self) -> bool:
+        """Whether any reward function takes a whole group's episodes."""
+        return any(reward.group for reward in self.rewards)
 
     @property
     def unused_sft_keys(self) -> list[str]:
@@ -366,7 +377,7 @@ def get_fixed_task_limit(section: Config | EvalConfig) -> int | None:
 def load_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """Build a config from a YAML file, a preset's name or a mapping, with `overrides` of dotted keys on top."""
     name = "config" if source is None or isinstance(source, Mapping) else str(source)
-    settings = with_overrides(read_with_bases(source or {}, ()), overrides)
+    settings = with_overrides(read_with_bases(source or {}), overrides)
     strip_secrets([settings.get(key) for key in PLUGIN_KEYS])  # which registers them, before any error can quote one
     config = Config.parse(settings, name)
     if "engine" not in settings and _prefers_vllm(config):

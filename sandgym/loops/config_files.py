@@ -12,7 +12,7 @@ from sandgym.utils.yaml import read_yaml
 PRESETS = Path(__file__).parents[1] / "presets"
 
 
-def read_with_bases(source: str | Path | Mapping[str, Any], extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
+def read_with_bases(source: str | Path | Mapping[str, Any], extended_by: tuple[Path, ...] = ()) -> Mapping[str, Any]:
     """Read the settings of `source` on top of those that it `extends`. `extended_by` are the files that led here."""
     if not isinstance(source, Mapping):
         path = _find_config_file(source, extended_by[-1].parent if extended_by else Path())

@@ -61,11 +61,10 @@ async def run_tasks(
             for draw, task in enumerate(tasks):
                 yield from pool.make_jobs(task, config.split, draw, config.per_task, policy)
 
-        scores_groups = any(reward.group for reward in config.rewards)
-        if scores_groups and config.per_task == 1:
+        if config.scores_groups and config.per_task == 1:
             log.warning("rewards: a function of a group needs 2 or more episodes on each task; set per_task, or -n")
         finished = _find_finished(folder, all_jobs(None)) if folder else set()
-        if scores_groups:  # a group is scored together, so one with a gap runs again whole
+        if config.scores_groups:  # a group is scored together, so one with a gap runs again whole
             gaps = {job.group for job in all_jobs(None) if job.id not in finished}
             finished = {job.id for job in all_jobs(None) if job.group not in gaps}
         policy = None

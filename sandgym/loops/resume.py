@@ -7,6 +7,7 @@ from typing import Any
 
 from sandgym.errors import ConfigError
 from sandgym.loops.config import Config, load_config
+from sandgym.rewards import judge_config
 from sandgym.runs.folder import RunFolder, check_out_is_unused, remove_secrets
 from sandgym.utils.settings import flatten_keys
 
@@ -26,7 +27,6 @@ MUTABLE_KEYS = (
     "tasks",  # they may have moved, and the cursor tells whether they are the same
 )  # fmt: skip
 FIXED_SUBKEYS = "trainer.name.", "engine.options."  # which are not mutable with the rest of their tables
-JUDGE_CONNECTION_KEYS = "url", "api_key_env", "retries", "rate_limit_seconds", "timeout"  # which are mutable too
 
 
 def find_run_to_resume(out: Path | None, resume: bool, command: str) -> RunFolder | None:
@@ -79,10 +79,10 @@ def check_config_changes(folder: RunFolder, config: Config, also_fixed: Collecti
 
 
 def list_settings(config: Config) -> dict[str, Any]:
-    """Return the settings by dotted key, less secrets and how a judge is reached."""
+    """Return the settings by dotted key, less secrets and how a judge is reached, which may both change."""
     settings = remove_secrets(config.model_dump(mode="json"))
     for reward in settings["rewards"]:
         if reward["name"] == "judge":
-            for key in JUDGE_CONNECTION_KEYS:
+            for key in judge_config.CONNECTION_KEYS:
                 reward.pop(key, None)
     return flatten_keys(settings)

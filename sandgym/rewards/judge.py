@@ -10,7 +10,7 @@ from sandgym.policy.engines.http import ServerClient, ServerError
 from sandgym.policy.engines.openai.response import read_response
 from sandgym.policy.rendering.reasoning import split_reasoning
 from sandgym.records import Episode
-from sandgym.rewards.judge_config import JudgeConfig
+from sandgym.rewards.judge_config import CONNECTION_KEYS, JudgeConfig
 from sandgym.rewards.score import Score
 from sandgym.utils.text import replace_surrogates
 
@@ -40,13 +40,7 @@ class Judge:
     def __init__(self, config: JudgeConfig) -> None:
         self._config = config
         self._criteria = config.named_criteria
-        endpoint = OpenAIConfig(
-            url=config.url,
-            api_key_env=config.api_key_env,
-            retries=config.retries,
-            rate_limit_seconds=config.rate_limit_seconds,
-            timeout=config.timeout,
-        )
+        endpoint = OpenAIConfig(**config.model_dump(include=CONNECTION_KEYS))
         self._server = ServerClient(config.url, endpoint, use_proxy=True, retry_timeouts=True)
         self._system_prompt = SYSTEM_PROMPT.format(
             criteria=json.dumps({name: criterion.description for name, criterion in self._criteria.items()}, indent=1),

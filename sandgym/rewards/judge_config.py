@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from sandgym.policy.config import Url
 from sandgym.utils.settings import Settings, one_or_more
 
+# The options that only say how the endpoint is reached. The `openai` engine has the same ones.
+CONNECTION_KEYS = {"url", "api_key_env", "retries", "rate_limit_seconds", "timeout"}
+
 
 class Criterion(Settings):
     """One thing that the judge scores. A bare string is short for its `description`."""

@@ -50,6 +50,16 @@ def episode_to_json(episode: Episode) -> str:
     return SURROGATE_ESCAPE.sub(lambda match: r"\ufffd" if match[1] else match[0], line)
 
 
+def episode_from_json(line: bytes) -> Episode:
+    """Parse a line that `episode_to_json` wrote. Raises pydantic's ValidationError if it is damaged."""
+    return _make_episode_parser().validate_json(line)
+
+
+@cache
+def _make_episode_parser() -> TypeAdapter[Episode]:
+    return TypeAdapter(Episode)
+
+
 def _list_fields(record: Any) -> dict[str, Any]:
     """Return a record's fields, without the deep copy that `asdict` would make of every token."""
     fields = {name: getattr(record, name) for name in record.__slots__}
@@ -188,14 +198,14 @@ class RunFolder:
 
     def locate_episodes(self) -> Iterator[tuple[int, Episode]]:
         """Read the episodes, each with the offset at which `read_episode` finds it again."""
-        return ((offset, episode) for offset, _, episode in self._read_log("episodes.jsonl", _parse_episode))
+        return ((offset, episode) for offset, _, episode in self._read_log("episodes.jsonl", episode_from_json))
 
     def read_episode(self, offset: int) -> Episode:
         """Read the episode whose line begins at `offset`."""
         try:
             with (self.path / "episodes.jsonl").open("rb") as file:
                 file.seek(offset)
-                return _parse_episode(file.readline())
+                return episode_from_json(file.readline())
         except (OSError, ValueError):
             raise RunError(f"the episodes in {self.path} have changed since this run read them") from None
 
@@ -264,15 +274,6 @@ def _warn_of_secrets(config: Mapping[str, Any]) -> None:
             "give them again to repeat or resume this run",
             " and ".join(keys),
         )
-
-
-@cache
-def _make_episode_parser() -> TypeAdapter[Episode]:
-    return TypeAdapter(Episode)
-
-
-def _parse_episode(line: bytes) -> Episode:
-    return _make_episode_parser().validate_json(line)
 
 
 def _parse_record(line: bytes) -> dict[str, Any]:

@@ -137,7 +137,7 @@ class TaskEnv(gymnasium.Env[str, str]):
             overrides["tasks"] = task
         self._config = load_config(config, overrides)
         self._quota = quota
-        if any(reward.group for reward in self._config.rewards):
+        if self._config.scores_groups:
             raise ConfigError("rewards: a Gymnasium environment plays one episode at a time, and has no group to score")
         self._tasks = self._config.task_set()
         self.render_mode = render_mode

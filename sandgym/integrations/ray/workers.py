@@ -109,8 +109,7 @@ class RayWorkers:
 
     async def stream(self, jobs: Iterable[Job]) -> None:
         config = self._config
-        scores_groups = any(reward.group for reward in config.rewards)
-        size = config.per_task if scores_groups else min(config.per_task, MEMBERS_PER_CALL)
+        size = config.per_task if config.scores_groups else min(config.per_task, MEMBERS_PER_CALL)
         calls = _split_into_calls(jobs, size)
 
         async def play(first: Job, members: list[int]) -> None:

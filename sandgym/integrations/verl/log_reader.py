@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from sandgym.integrations.verl.shared_dir import SharedDir
 from sandgym.loops.callbacks import Callback, start_recording
 from sandgym.records import Episode, Group
-from sandgym.runs.folder import RunFolder
+from sandgym.runs.folder import RunFolder, episode_from_json
 from sandgym.runs.summary import compute_batch_metrics, compute_eval_metrics
 from sandgym.trainer.algorithms.base import Algorithm
 
@@ -40,7 +38,6 @@ class LogReader:
         self._shared_dir = shared_dir
         self._callback = start_recording(folder, callback)
         self._algorithm = algorithm
-        self._parse_episode = TypeAdapter(Episode).validate_json
         self.last_step = max((line["step"] for line in folder.metrics()), default=-1)
         self._recorded_ids: set[str] = set()
         self._unreported: defaultdict[int, list[Episode]] = defaultdict(list)  # by the step that will count them
@@ -54,7 +51,7 @@ class LogReader:
         # Metrics first, so that all of a line's episodes are written by the time we look for them.
         lines = [json.loads(line) for line in shared_dir.read_new_lines(shared_dir.metrics)]
         for worker_file in shared_dir.worker_files():
-            for episode in map(self._parse_episode, shared_dir.read_new_lines(worker_file)):
+            for episode in map(episode_from_json, shared_dir.read_new_lines(worker_file)):
                 if episode.id not in self._recorded_ids:
                     self._callback.on_episode(episode)
                     self._keep_for_metrics(episode)

@@ -71,7 +71,7 @@ class LocalRolloutWorker:
     def prestart(self, task_ids: Sequence[str], version: int) -> None:
         phase = self.config.phase_at(version)
         count = phase.episodes_per_group
-        if phase.branching and phase.make_algorithm().supports_branching:  # the others start from snapshots
+        if phase.branches_groups:  # the others start from snapshots
             count = phase.branching[0]
         specs = []
         for task_id in task_ids:
@@ -98,7 +98,7 @@ class LocalRolloutWorker:
         if self.demonstrations and phase.uses_demonstrations:
             return Group(tuple(await self.demonstrations.run(jobs, self.policy, self.pool, self.on_episode)))
         async with BranchTree(phase.branching) as tree:
-            if phase.branching and phase.make_algorithm().supports_branching:
+            if phase.branches_groups:
                 jobs = [replace(job, tree=tree) for job in jobs]
             return Group(tuple(await self.pool.run(jobs, self.on_episode)))
 

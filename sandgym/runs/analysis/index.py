@@ -15,7 +15,7 @@ from sandgym.errors import ConfigError
 from sandgym.records import BatchRecord, Episode
 from sandgym.runs.analysis.episode_row import PHASES, EpisodeRow, extract_search_text, summarize_episode
 from sandgym.runs.analysis.filters import build_condition
-from sandgym.runs.folder import RunFolder, describe_damaged_line
+from sandgym.runs.folder import RunFolder, describe_damaged_line, episode_from_json
 from sandgym.utils.settings import cache_home
 
 SCHEMA_VERSION = 5
@@ -47,7 +47,6 @@ class EpisodeIndex:
         self._is_training_run = is_training_run
         self._keeps_text = not temporary
         self._lock = threading.RLock()
-        self._parse_episode = TypeAdapter(Episode).validate_json
         self._parse_batch = TypeAdapter(BatchRecord).validate_json
         self._db = _connect("") if temporary else _connect_cached(folder.path)
 
@@ -96,7 +95,7 @@ class EpisodeIndex:
             episodes = []
             for row in self.query(f"SELECT * FROM episodes WHERE {column} = ? ORDER BY start", [value]):
                 log.seek(row["start"])
-                episodes.append((row, self._parse_episode(log.readline())))
+                episodes.append((row, episode_from_json(log.readline())))
         return episodes
 
     def _is_rewritten(self, name: str, log: IO[bytes]) -> bool:
@@ -122,7 +121,7 @@ class EpisodeIndex:
             )
 
     def _add_episode(self, offset: int, line: bytes) -> None:
-        episode = self._parse_episode(line)
+        episode = episode_from_json(line)
         row = summarize_episode(episode, is_for_training=self._is_training_run and episode.split == "train")
         values = offset, *row, *(episode.timings.get(phase, 0) for phase in PHASES)
         self._db.execute(f"INSERT INTO episodes VALUES ({', '.join('?' * len(values))})", values)

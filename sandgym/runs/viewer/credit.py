@@ -5,9 +5,7 @@ from typing import Any
 
 from sandgym.records import BranchSpan, Episode
 from sandgym.runs.analysis.indexed_run import IndexedRun
-from sandgym.trainer.advantages import group_advantages, span_advantages
-
-BUILT_IN_ESTIMATORS = "grpo", "dr_grpo", "rloo"
+from sandgym.trainer.advantages import ESTIMATORS, group_advantages, span_advantages
 
 
 def describe_training(run: IndexedRun, row: Mapping[str, Any]) -> tuple[bool, str]:
@@ -68,4 +66,4 @@ def _can_recompute_advantages(run: IndexedRun, group: Sequence[Episode]) -> bool
     differs_by_reply = any(episode.turn_rewards or (credits_steps and episode.step_starts) for episode in group)
     if differs_by_reply or run.get_setting("loss.scale_by_batch_std"):
         return False
-    return run.get_setting("loss.advantage") in BUILT_IN_ESTIMATORS
+    return str(run.get_setting("loss.advantage")) in ESTIMATORS

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 
 from sandgym.runs.analysis.aborts import list_abort_causes
-from sandgym.runs.analysis.diagnosis.evidence import Evidence, Finding, Window
+from sandgym.runs.analysis.diagnosis.evidence import WHOLE_RUN, Evidence, Finding, Window
 
 MIN_FAILURE_SHARE = 0.25  # of all graded episodes
 MIN_TAMPERING_SHARE = 0.01
 MIN_BROKEN_SHARE = 0.05
 MIN_ABORT_SHARE = 0.02
 MAX_ABORT_CAUSES = 3
-WHOLE_RUN = Window("1", "this run")
 # The first pattern that an abort's reason matches gives the advice, and its keys.
 ABORT_ADVICE = (
     (r"^the reward ", "Mend that function of `rewards`, or give a judge more `retries`", ("rewards", "retries")),

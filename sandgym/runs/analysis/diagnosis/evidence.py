@@ -58,6 +58,9 @@ class Window:
         return [line[metric] for line in self.lines if metric in line]
 
 
+WHOLE_RUN = Window("1", "this run")
+
+
 class Estimate(NamedTuple):
     """A mean, and its standard error."""
 
@@ -127,5 +130,5 @@ def split_into_windows(lines: Sequence[MetricsLine]) -> tuple[Window, Window]:
 
 def _find_latest_evaluation(run: IndexedRun) -> Window:
     if not run.is_training_run:
-        return Window("1", "this run")
+        return WHOLE_RUN
     return Window.of_evaluation(max(list_evaluated_steps(run), default=0))
