@@ -145,7 +145,7 @@ class WorkerActor:
         self._pool = await self._stack.enter_async_context(RolloutPool(config, shares=config.workers))
         if self._command == "train":
             self._data = await prepare_training_data(config, self._pool)
-            return self._data.digest()
+            return self._data.digest
         task_set = await self._pool.preflight.filter_runnable(await asyncio.to_thread(config.task_set))
         self._tasks = list_tasks(config, task_set)
         await self._pool.prepare(self._tasks, len(self._tasks) * config.per_task)

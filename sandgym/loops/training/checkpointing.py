@@ -84,7 +84,8 @@ class CheckpointWriter:
         is_whole_model = (existing / "config.json").exists()
         if existing.exists() and (is_whole_model or not is_final):
             checkpoints.replace_cursor(existing, progress.cursor)
-            existing.rename(final if is_final else existing)
+            if is_final:
+                existing.rename(final)
             return
         lora = self.config.learner.lora
         merges = is_final or bool(lora and lora.merge_checkpoints)
@@ -130,9 +131,9 @@ def find_starting_checkpoint(
     all_parts = [part for part in get_args(CheckpointPart) if not is_left_out.get(part)]
     start = StartingCheckpoint(source, manifest, parts or all_parts)
     stored_digest = start.progress.cursor.tasks
-    if "cursor" in start.parts and stored_digest != data.digest():
+    if "cursor" in start.parts and stored_digest != data.digest:
         earlier_config = load_stored_config(resumed, config) if resumed else config
-        if stored_digest != data.digest(list_amounts(earlier_config.tasks)):
+        if stored_digest != data.compute_digest(list_amounts(earlier_config.tasks)):
             raise ConfigError(f"tasks: they or the seed differ from those behind {source}; {RESTORE_HINT}")
     if start.progress.step > last_step:
         raise ConfigError(f"steps: {source} is at step {start.progress.step} already; raise steps, or {RESTORE_HINT}")
@@ -144,7 +145,7 @@ def continue_cursor(cursor: Cursor, data: TrainingData) -> Cursor:
 
     Under other weights a draw's number stands for another task, so the run goes on from draws that cannot repeat any.
     """
-    digest = data.digest()
+    digest = data.digest
     if cursor.tasks in ("", digest):
         return replace(cursor, tasks=digest)
     return replace(cursor, tasks=digest, next=data.splits.train.skip_past(cursor.next), in_flight=())

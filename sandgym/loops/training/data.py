@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from sandgym.envs.datasets.taskset import SourceAmounts, TaskSet
 from sandgym.loops.config import Config
@@ -24,14 +25,19 @@ class TrainingData:
         first = self.demonstrations.tasks if self.demonstrations else self.splits.train
         return [first, self.splits.train][: len(self.config.phases)]
 
-    def digest(self, amounts: SourceAmounts | None = None) -> str:
-        """Return a hash that changes when the run's draws would. With `amounts`, that of the sources so weighted."""
+    @cached_property
+    def digest(self) -> str:
+        """A hash that changes when the run's draws would. It reads every fixed task."""
+        return self.compute_digest()
+
+    def compute_digest(self, amounts: SourceAmounts | None = None) -> str:
+        """Compute the digest that the run would have if its sources had these weights and counts, or its own."""
         train = self.splits.train
         digest = train.digest(self.config.seed, amounts)
         if not self.demonstrations:
             return digest
-        shown = self.demonstrations.tasks
-        return digest + (digest if shown is train else shown.digest(self.config.seed))
+        demonstrated = self.demonstrations.tasks
+        return digest + (digest if demonstrated is train else demonstrated.digest(self.config.seed))
 
 
 async def prepare_training_data(config: Config, pool: RolloutPool) -> TrainingData:
@@ -44,7 +50,7 @@ async def prepare_training_data(config: Config, pool: RolloutPool) -> TrainingDa
 
 
 def load_unchecked_data(config: Config, pool: RolloutPool, skipped: Collection[str] = ()) -> TrainingData:
-    """Load the same with no provider, less the `skipped` tasks, for a process that starts no sandbox."""
+    """Load a run's tasks and demonstrations, less the `skipped` tasks, and ask no provider whether it can run them."""
     train = config.task_set().without(skipped)
     has_own_tasks = config.eval.tasks and config.eval.enabled
     evaluation = config.task_set(config.eval.tasks).without(skipped) if has_own_tasks else train

@@ -46,23 +46,20 @@ async def train_embedded(
         pool = await stack.enter_async_context(RolloutPool(config, quota))
         model_name = check_trainable(config, pool.agents)
         user_callbacks = load_user_code(config)
-        store = None
-        if config.checkpoint_store:
-            store = CheckpointStore(config.checkpoint_store, config.islands.index if config.islands else None)
-            await asyncio.to_thread(store.prepare_folder, out, resume=resume)
+        store = await _open_checkpoint_store(config, out, resume=resume)
         folder = find_run_to_resume(out, resume, "train")
         if folder:
             stack.enter_context(folder.lock())
             check_config_changes(folder, config)
 
-        workers = (
-            await stack.enter_async_context(cluster.start_workers("train")) if cluster and config.workers else None
-        )
+        workers = None
+        if cluster and config.workers:
+            workers = await stack.enter_async_context(cluster.start_workers("train"))
         data = await _load_data(config, pool, workers)
         await asyncio.to_thread(check_model_weights, model_name)
         checkpoint = await asyncio.to_thread(find_starting_checkpoint, config, folder, data)
-        stored = checkpoint.progress if checkpoint else Progress()
-        start = replace(stored, cursor=await asyncio.to_thread(continue_cursor, stored.cursor, data))
+        saved_progress = checkpoint.progress if checkpoint else Progress()
+        start = replace(saved_progress, cursor=await asyncio.to_thread(continue_cursor, saved_progress.cursor, data))
 
         callback.on_phase(f"loading {model_name}")
         # Late, so that a bad config is refused before torch loads.
@@ -78,9 +75,10 @@ async def train_embedded(
             await run_in_thread(join)
             on_saved.append(island.note_checkpoint)
 
+        # All is checked, and only now is the run folder made or changed.
         if folder:
             log.info("resuming %s at step %d", folder.path, start.step)
-            metrics_written = rewind_run(folder, config, stored, start.cursor)
+            metrics_written = rewind_run(folder, config, saved_progress, start.cursor)
         else:
             folder = stack.enter_context(RunFolder.create(out, config.dump_for_run_folder(), "train"))
             metrics_written = False
@@ -89,6 +87,7 @@ async def train_embedded(
             on_saved.append(uploader.add)
             if island:
                 island.last_safe_step = lambda: uploader.stored_step
+
         earlier_lines = folder.metrics()
         callback = start_recording(folder, callback)
         policy = models.inference.policy
@@ -151,7 +150,17 @@ def load_user_code(config: Config) -> UserCallbacks:
     return UserCallbacks(config.callbacks)
 
 
+async def _open_checkpoint_store(config: Config, out: Path | None, *, resume: bool) -> CheckpointStore | None:
+    """Open the config's store, if it has one. To resume on a new machine, this downloads the run into `out`."""
+    if not config.checkpoint_store:
+        return None
+    store = CheckpointStore(config.checkpoint_store, config.islands.index if config.islands else None)
+    await asyncio.to_thread(store.prepare_folder, out, resume=resume)
+    return store
+
+
 def _follow_best_metric(config: Config, folder: RunFolder) -> BestMetric | None:
+    """Start to follow the metric of `keep_best`, if that is set, from any best checkpoint that the run has."""
     if not config.keep_best:
         return None
     best = folder.best_checkpoint
@@ -163,5 +172,5 @@ async def _load_data(config: Config, pool: RolloutPool, workers: RemoteWorkers |
     if not workers:
         return await prepare_training_data(config, pool)
     data = await asyncio.to_thread(load_unchecked_data, config, pool, workers.skipped_tasks)
-    workers.check_tasks(data.digest())
+    workers.check_tasks(data.digest)
     return data
