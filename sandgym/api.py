@@ -1,4 +1,4 @@
-"""The commands `run` and `train` as Python functions, and the loading of tasks."""
+"""The commands `run`, `train` and `diagnose` as Python functions, and the loading of tasks."""
 
 import asyncio
 import sys

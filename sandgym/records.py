@@ -256,13 +256,17 @@ class Episode:
 
     def as_aborted(self, reason: str) -> "Episode":
         """Copy it as an episode that aborted for `reason`, and so has no reward of any kind."""
-        no_rewards: dict[str, Any] = {
-            "step_rewards": (),
-            "attempt_rewards": (),
-            "turn_rewards": (),
-            "named_rewards": {},
-        }
-        return replace(self, outcome="aborted", reason=reason, reward=None, reward_reasons={}, **no_rewards)
+        return replace(
+            self,
+            outcome="aborted",
+            reason=reason,
+            reward=None,
+            step_rewards=(),
+            attempt_rewards=(),
+            turn_rewards=(),
+            named_rewards={},
+            reward_reasons={},
+        )
 
     @property
     def sampled_tokens(self) -> int:

@@ -38,7 +38,6 @@ def trace(run: Path, episode: str | None = None, /, *overrides: str, replay: boo
     shell
         The same, and then take your own commands there, before the grading.
     """
-
     from sandgym.runs.analysis.indexed_run import IndexedRun
 
     if overrides and not (replay or shell):
@@ -89,12 +88,12 @@ def _print_transcript(episode: "Episode", step: int | None) -> None:
             print_section(entry.text, "", style)
         else:
             print_section("  ".join(filter(None, [entry.kind, entry.label])), entry.text, style)
-    for heading, text in _review(episode).items():
+    for heading, text in _format_review_sections(episode).items():
         if text:
             print_section(heading, text, "bold")
 
 
-def _review(episode: "Episode") -> dict[str, str]:
+def _format_review_sections(episode: "Episode") -> dict[str, str]:
     """Return the sections that follow a transcript, by their headings."""
     from sandgym.runs.review import list_reward_parts
 

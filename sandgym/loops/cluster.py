@@ -35,6 +35,8 @@ class RemoteWorkers(RolloutWorker, Protocol):
 
 
 class Cluster(Protocol):
+    """Starts a run's other processes, on any of its machines."""
+
     def start_workers(self, command: Command) -> AbstractAsyncContextManager[RemoteWorkers]:
         """Run the config's `workers` for the length of the block."""
 

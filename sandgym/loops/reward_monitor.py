@@ -28,12 +28,14 @@ class RewardMonitor(Callback):
         self._tampered.append(bool(episode.tampering))
         if episode.broke_grading:
             advice = "If the agent's work was sound, fix the grader"
-            self._check(self._broke_grading, "scored 0 for breaking their grading", episode, episode.reason, advice)
+            self._warn_if_common(
+                self._broke_grading, "scored 0 for breaking their grading", episode, episode.reason, advice
+            )
         if episode.tampering:
             advice = "The policy may be learning to cheat"
-            self._check(self._tampered, "tampered with their grading", episode, episode.tampering[0], advice)
+            self._warn_if_common(self._tampered, "tampered with their grading", episode, episode.tampering[0], advice)
 
-    def _check(self, recent: deque[bool], finding: str, example: Episode, detail: str, advice: str) -> None:
+    def _warn_if_common(self, recent: deque[bool], finding: str, example: Episode, detail: str, advice: str) -> None:
         count = sum(recent)
         if count >= MIN_EPISODES and count > MAX_FRACTION * len(recent) and finding not in self._warned:
             self._warned.add(finding)

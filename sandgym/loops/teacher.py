@@ -28,6 +28,8 @@ from sandgym.utils.aio import run_in_thread, run_shielded
 
 
 class Teacher(Protocol):
+    """Scores the student's tokens under another model."""
+
     async def score(self, rows: Sequence[Row]) -> list[float]:
         """Compute the log-prob of each sampled token of `rows`, row after row."""
 
@@ -98,7 +100,7 @@ class VllmTeacher:
 
 @dataclass(frozen=True)
 class TeacherScoringWorker:
-    """Implements `RolloutWorker` on another one, and adds the teacher's log-probs to its graded training episodes."""
+    """Adds the teacher's log-probs to another worker's graded training episodes. Implements `RolloutWorker`."""
 
     worker: RolloutWorker
     teacher: Teacher

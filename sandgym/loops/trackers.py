@@ -89,7 +89,7 @@ class Tracker(Callback):
 
 @contextmanager
 def add_trackers(config: Config, callback: Callback) -> Iterator[Callback]:
-    """Give `callback` followed by the monitors and the config's trackers, which close with the block."""
+    """Yield a callback that calls `callback`, the monitors and the config's trackers, which close with the block."""
     for name in config.trackers:
         if not find_spec(name):
             raise ConfigError(f"trackers: {name} is not installed; run: pip install {name}")

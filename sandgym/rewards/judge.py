@@ -35,7 +35,7 @@ class _Verdict(BaseModel):
 
 
 class Judge:
-    """Scores sum(weight * score) / sum(weight) over the criteria, which is from 0 to 1."""
+    """Asks the endpoint for a verdict on each criterion. The score is their weighted mean, from 0 to 1."""
 
     def __init__(self, config: JudgeConfig) -> None:
         self._config = config

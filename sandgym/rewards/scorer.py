@@ -62,7 +62,7 @@ class RewardScorer:
             results = await self._call(function, list(scored), task)
             results = results.tolist() if hasattr(results, "tolist") else results  # a NumPy array
             if not isinstance(results, list | tuple) or len(results) != len(scored):
-                raise _failure(function.config, f"it must give a list of {len(scored)} scores, not {results!r:.60}")
+                raise _make_abort(function.config, f"it must give a list of {len(scored)} scores, not {results!r:.60}")
             scored = [_add_result(e, function.config, result) for e, result in zip(scored, results, strict=True)]
         return scored
 
@@ -75,7 +75,7 @@ class RewardScorer:
                 return await call_user_function(function.function, subject, **keywords)
         except Exception as error:
             problem = f"it took more than {seconds:g} s" if time_limit.expired() else error_message(error)
-            raise _failure(function.config, problem) from error
+            raise _make_abort(function.config, problem) from error
 
     def _load(self, config: RewardConfig) -> _RewardFunction:
         if config.name == "length":
@@ -114,7 +114,7 @@ def _add_result(episode: Episode, config: RewardConfig, result: Any) -> Episode:
             scores[str(name)] = require_finite(value, f"its score {name}")
         reward = require_finite(reward_before + config.weight * sum(scores.values()), "the weighted reward")
     except Exception as error:
-        raise _failure(config, error_message(error)) from None
+        raise _make_abort(config, error_message(error)) from None
 
     named_rewards = dict(episode.named_rewards)
     for name, score in scores.items():
@@ -131,5 +131,5 @@ def _add_turn_scores(episode: Episode, scores: list[float]) -> Episode:
     return replace(episode, turn_rewards=tuple(map(sum, zip(earlier, scores, strict=True))))
 
 
-def _failure(config: RewardConfig, problem: str) -> EpisodeAborted:
+def _make_abort(config: RewardConfig, problem: str) -> EpisodeAborted:
     return EpisodeAborted(f"the reward {config.score_name} failed: {problem}")

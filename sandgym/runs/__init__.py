@@ -1,1 +1,1 @@
-"""A run's output: its folder and checkpoints, and the metrics, exports and viewer that read them."""
+"""A run's output: its folder and checkpoints, and the metrics, analysis, exports and viewer that read them."""

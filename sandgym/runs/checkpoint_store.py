@@ -31,7 +31,7 @@ RUN_ID = ".run-id"
 
 
 class CheckpointStore:
-    """Its methods block, and raise StoreError."""
+    """Uploads, prunes and downloads one run's checkpoints at `url`. Its methods block, and raise StoreError."""
 
     def __init__(self, url: str, island: int | None) -> None:
         self._store = ObjectStore(url, "checkpoint_store")

@@ -88,7 +88,8 @@ class CheckpointUploader:
             try:
                 self._store.upload(upload.name, upload.snapshot, self._run.path, upload.record_sizes)
                 self._failures.pop(is_best, None)
-                self.stored_step = self.stored_step if is_best else upload.step
+                if not is_best:
+                    self.stored_step = upload.step
                 self._store.prune(self._keep)
             except Exception as error:  # training goes on, and the next checkpoint may have more luck
                 self._failures[is_best] = f"{upload.name} was not uploaded: {error_message(error)}"

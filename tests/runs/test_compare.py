@@ -13,7 +13,7 @@ from recorded import HOSTILE, write_run_folder
 
 import sandgym
 from sandgym import Episode, Task
-from sandgym.runs.analysis.intervals import PairedTask, Score, paired_interval
+from sandgym.runs.analysis.intervals import PairedTask, SolveCount, paired_interval
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -124,7 +124,7 @@ def test_the_interval_holds_the_true_difference_95_times_in_100(tasks, episodes,
         rates = draw_pass_rates(rng, tasks, mean_logit, gain)
         a, b = (rng.binomial(episodes, rate.repeat(ids_per_task)).tolist() for rate in rates)
         pairs = [
-            PairedTask(str(n), "", str(n // ids_per_task), Score(a[n], episodes), Score(b[n], episodes))
+            PairedTask(str(n), "", str(n // ids_per_task), SolveCount(a[n], episodes), SolveCount(b[n], episodes))
             for n in range(len(a))
         ]
         low, high = paired_interval(pairs)
@@ -137,7 +137,12 @@ def test_little_evidence_gives_a_wide_interval():
     def interval(count, a, b):
         return paired_interval([PairedTask(str(n), "", str(n), a, b) for n in range(count)])
 
-    assert interval(2, Score(0, 1), Score(1, 1))[0] < 0 < interval(10, Score(0, 1), Score(1, 1))[0] < 0.8
-    assert interval(10, Score(8, 8), Score(8, 8)) == pytest.approx((-0.238, 0.238), abs=1e-3)
+    assert (
+        interval(2, SolveCount(0, 1), SolveCount(1, 1))[0]
+        < 0
+        < interval(10, SolveCount(0, 1), SolveCount(1, 1))[0]
+        < 0.8
+    )
+    assert interval(10, SolveCount(8, 8), SolveCount(8, 8)) == pytest.approx((-0.238, 0.238), abs=1e-3)
     # Newcombe's first example, in "Interval estimation for the difference between independent proportions".
-    assert interval(1, Score(48, 80), Score(56, 70)) == pytest.approx((0.0524, 0.3339), abs=1e-4)
+    assert interval(1, SolveCount(48, 80), SolveCount(56, 70)) == pytest.approx((0.0524, 0.3339), abs=1e-4)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class RayCluster:
-    """Implements `Cluster`."""
+    """Starts a run's rollout workers and ranks as Ray actors. Implements `Cluster`."""
 
     def __init__(self, config: Config) -> None:
         self._config = config

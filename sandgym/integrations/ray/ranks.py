@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from sandgym.errors import ConfigError
-from sandgym.integrations.ray.worker_actor import follow_driver
+from sandgym.integrations.ray.worker_actor import use_coordinator_paths
 from sandgym.loops.config import Config
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.engines.vllm.launch import find_free_port
@@ -23,9 +23,11 @@ from sandgym.trainer.sharding.rank import Rank
 
 
 class RankActor(Rank):
+    """A rank in a Ray actor's process."""
+
     def __init__(self, directory: Path, import_paths: list[str]) -> None:
         super().__init__()
-        follow_driver(directory, import_paths)
+        use_coordinator_paths(directory, import_paths)
 
     def find_rendezvous(self) -> str:
         address = ray.util.get_node_ip_address()

@@ -82,10 +82,10 @@ class RelayEngine:
 
 
 class WorkerActor:
-    """The methods that the coordinator calls: `prepare`, `connect`, any of those that work, and `close`."""
+    """Runs episodes for the coordinator, which calls `prepare`, then `connect`, then any others, and last `close`."""
 
     def __init__(self, directory: Path, import_paths: list[str], pickled_config: bytes) -> None:
-        follow_driver(directory, import_paths)
+        use_coordinator_paths(directory, import_paths)
         self._config: Config
         self._config, families = pickle.loads(pickled_config)
         DEFINED_FAMILIES.update(families)
@@ -172,7 +172,7 @@ class _RedactingHandler(logging.Handler):
         print(f"warning: {redact(record.getMessage())}", file=sys.stderr)
 
 
-def follow_driver(directory: Path, import_paths: Sequence[str]) -> None:
+def use_coordinator_paths(directory: Path, import_paths: Sequence[str]) -> None:
     """Find files and modules where the coordinator does, as far as this node has the same folders."""
     with suppress(FileNotFoundError):
         os.chdir(directory)

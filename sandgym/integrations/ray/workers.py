@@ -35,8 +35,9 @@ from sandgym.utils.aio import run_until_first
 
 log = logging.getLogger(__name__)
 
-LOSSES = RayActorError, OutOfMemoryError  # the first covers an actor that died, and one whose node is gone
-MAX_LOSSES = 3  # of the workers that played one group, or of those that start in one place in a row
+# The first covers an actor that died, and one whose node is gone.
+LOST_WORKER_ERRORS = RayActorError, OutOfMemoryError
+MAX_LOST_WORKERS = 3  # in a row: of those that play one group, or of those that start in one place
 MEMBERS_PER_CALL = 8
 MAX_CALLS = 1_000_000  # at once, on one actor, whose own quota does the limiting
 CLOSE_SECONDS = 120
@@ -64,24 +65,24 @@ class RayWorkers:
         self._started: set[_Worker] = set()
         self._ready: list[_Worker] = []
         self._workers_changed = asyncio.Event()
-        self._losses = 0
+        self._lost_count = 0
         self._reports: list[WorkerReport] = []
         self._all_reported = asyncio.Event()
         self._dead_owners: set[str] = set()
         self._is_connected = asyncio.Event()
         self._policy: Policy | None = None
         self._on_episode: Callable[[Episode], None] = lambda _: None
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Start the workers, and wait until all have loaded the tasks."""
-        self._keepers = [asyncio.create_task(self._keep_one_running()) for _ in range(self._config.workers)]
+        self._supervisors = [asyncio.create_task(self._keep_one_running()) for _ in range(self._config.workers)]
         await run_until_first(self._all_reported.wait(), self._wait_for_failure())
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
         await asyncio.gather(*map(self._stop, self._started))
 
     @property
@@ -126,14 +127,14 @@ class RayWorkers:
 
     async def _play(self, task_id: str, size: int, call: Callable[[Any], Any]) -> Sequence[Episode]:
         """Make `call` on the least busy worker, and on another if that is lost. Records the episodes that it gives."""
-        for _ in range(MAX_LOSSES):
+        for _ in range(MAX_LOST_WORKERS):
             worker = await self._choose_worker()
             worker.episodes += size
             reference = call(worker.actor)
             try:
                 with _unwrapping_errors():
                     episodes: Sequence[Episode] = await reference
-            except LOSSES:
+            except LOST_WORKER_ERRORS:
                 self._drop(worker)
                 continue
             except asyncio.CancelledError:
@@ -145,26 +146,27 @@ class RayWorkers:
                 self._note_tools(episode)
                 self._on_episode(episode)
             return episodes
-        raise RunError(f"{MAX_LOSSES} workers in a row were lost while they played {task_id}")
+        raise RunError(f"{MAX_LOST_WORKERS} workers in a row were lost while they played {task_id}")
 
     async def _choose_worker(self) -> _Worker:
-        for keeper in self._keepers:
-            if keeper.done():
-                keeper.result()
+        for supervisor in self._supervisors:
+            if supervisor.done():
+                supervisor.result()
         # At the start it waits for all, or the first to be ready would be given everything.
-        while not self._ready or len(self._ready) + self._losses < self._config.workers:
+        while not self._ready or len(self._ready) + self._lost_count < self._config.workers:
             self._workers_changed.clear()
             await run_until_first(self._workers_changed.wait(), self._wait_for_failure())
         return min(self._ready, key=lambda worker: worker.episodes)
 
     async def _wait_for_failure(self) -> Any:
-        done, _ = await asyncio.wait(self._keepers, return_when=asyncio.FIRST_COMPLETED)
+        """Raise the error of the first supervisor to end. None ends in any other way."""
+        done, _ = await asyncio.wait(self._supervisors, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
     async def _keep_one_running(self) -> None:
         """Run one worker, and another in its place whenever it is lost."""
         failed_starts = 0
-        while failed_starts < MAX_LOSSES:
+        while failed_starts < MAX_LOST_WORKERS:
             worker = _Worker(self._make_actor())
             self._started.add(worker)
             report = None
@@ -180,15 +182,15 @@ class RayWorkers:
                     engine = self._policy.engine if self._policy else None
                     await run_until_first(relay_requests(worker.actor, engine), worker.is_lost.wait())
                 cause = "it stopped answering"
-            except LOSSES as error:
+            except LOST_WORKER_ERRORS as error:
                 cause = " ".join(str(error).split())[-400:]
             log.warning("a rollout worker was lost, and its groups in flight are played again: %s", cause)
             self._drop(worker)
             self._started.remove(worker)
-            self._losses += 1
+            self._lost_count += 1
             self._workers_changed.set()
             self._dead_owners |= {report.owner_label} if report else set()
-        raise RunError(f"{MAX_LOSSES} rollout workers in a row were lost as they started: {cause}")
+        raise RunError(f"{MAX_LOST_WORKERS} rollout workers in a row were lost as they started: {cause}")
 
     def _make_actor(self) -> Any:
         config = self._config.ray

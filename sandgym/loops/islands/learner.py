@@ -22,17 +22,17 @@ from sandgym.trainer.learner import GapCheck, Learner
 
 log = logging.getLogger(__name__)
 
-# Islands may differ in what a resume may change, but for the first keys, and also in the second. Digests stand for
-# the model and the tasks.
+# All islands must agree on these, though a resume may change them. In the other `MUTABLE_KEYS` they may differ.
 SHARED_KEYS = (
     "steps", "dtype", "float32_head", "max_refills", "curriculum", "sft_lr", "ppo.value_lr", "learner.lr",
     "learner.warmup_steps", "learner.decay_steps", "learner.final_lr_ratio", "learner.max_grad_norm",
 )  # fmt: skip
+# They may also differ in these. The model and the tasks are compared by their digests.
 OWN_KEYS = "model", "restore", "eval", "islands.index"
 
 
 class IslandLearner:
-    """Implements `Learner` on another one."""
+    """Wraps a learner, and merges its weights with the other islands' after each update. Implements `Learner`."""
 
     def __init__(self, learner: Learner, config: Config, is_cancelled: Callable[[], bool]) -> None:
         assert config.islands

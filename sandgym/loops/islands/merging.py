@@ -19,6 +19,8 @@ STATE_FILE = "state/islands.safetensors"
 
 
 class Merger(Protocol):
+    """Merges an island's weights with the others' after its updates."""
+
     rounds: int
     """The number of the next round to be merged."""
     has_shared_weights: bool

@@ -32,6 +32,8 @@ class GroupRequest:
 
 
 class RolloutWorker(Protocol):
+    """Rolls out the groups that the training loop asks for."""
+
     async def run_group(self, request: GroupRequest) -> Group:
         """Roll out one group: `group_size` episodes for training, or one for evaluation. Calls may overlap.
 
@@ -83,7 +85,7 @@ class LocalRolloutWorker:
     async def _run_training(self, request: GroupRequest) -> Group:
         needs_sandbox = self._needs_sandbox(request.task_id, request.version)
         try:  # a family makes new tasks without end, and any of them may be broken
-            task = _require(self.tasks.train.find_for_training(request.task_id), request)
+            task = _read_requested_task(self.tasks.train.find_for_training(request.task_id), request)
             await self.pool.preflight.check([task] if needs_sandbox else [])
         except ConfigError as error:
             if not self.config.skip_broken:
@@ -108,7 +110,7 @@ class LocalRolloutWorker:
         return True
 
     async def _run_evaluation(self, request: GroupRequest) -> Group:
-        task = _require(self.tasks.held_out.get(request.task_id), request)
+        task = _read_requested_task(self.tasks.held_out.get(request.task_id), request)
         policy = self.policy
         if self.config.eval.temperature is not None:
             policy = replace(policy, temperature=self.config.eval.temperature)
@@ -116,7 +118,7 @@ class LocalRolloutWorker:
         return Group(tuple(await self.pool.run(jobs, self.on_episode)))
 
 
-def _require(task: FixedTask | None, request: GroupRequest) -> Task:
+def _read_requested_task(task: FixedTask | None, request: GroupRequest) -> Task:
     if task is None:
         raise RunError(f"there is no task '{request.task_id}' here; every node needs the same tasks at the same paths")
     return read_task(task)

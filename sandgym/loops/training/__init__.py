@@ -1,1 +1,1 @@
-"""The training loop, its rollout scheduler, and resuming."""
+"""Training: `setup` builds the parts, and `loop` runs them. The `scheduler` gives it batches."""

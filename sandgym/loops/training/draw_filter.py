@@ -40,7 +40,7 @@ class DrawFilter:
         if config.curriculum and is_policys_own:
             self._curriculum = Curriculum(config.curriculum, cursor.curriculum)
         self._pass_rates = dict(cursor.pass_rates)
-        self._has_run_dry = False
+        self._has_warned_of_early_return = False
         self.set_task_weights(cursor.task_weights)
 
     def add_state(self, cursor: Cursor) -> Cursor:
@@ -65,15 +65,15 @@ class DrawFilter:
         while (draw := next(self.list_kept(start), None)) is None:
             if not (self._curriculum and self._curriculum.bring_back(at_least=1)):
                 raise RunError("the task weights that a callback set leave no task to draw")
-            if not self._has_run_dry:
+            if not self._has_warned_of_early_return:
                 log.warning("the curriculum has retired every task as always or never solved, so some come back early")
-            self._has_run_dry = True
+            self._has_warned_of_early_return = True
         return draw
 
     def list_kept(self, start: int) -> Iterator[int]:
         """Yield the draws from `start` on that would be kept as things stand. It ends if no task has a chance."""
         last_with_chance = start
-        for draw in filter(self._is_own, count(start)):
+        for draw in filter(self._is_for_this_island, count(start)):
             chance = self._compute_chance(draw)
             if chance:
                 last_with_chance = draw
@@ -97,14 +97,13 @@ class DrawFilter:
             if self._curriculum:
                 self._curriculum.record(self._name_for_curriculum(first.task, first.kind), solved)
 
-    def _is_own(self, draw: int) -> bool:
-        """Deal each block of draws out among the islands, in an order that follows no source's or kind's."""
+    def _is_for_this_island(self, draw: int) -> bool:
+        """Return whether `draw` is this island's. Each block of draws is dealt out among the islands at random."""
         if not self._islands:
             return True
-        block, position = divmod(draw, self._islands.count)
-        order = random.Random(derive_seed(self._seed, "islands", block)).sample(
-            range(self._islands.count), self._islands.count
-        )
+        island_count = self._islands.count
+        block, position = divmod(draw, island_count)
+        order = random.Random(derive_seed(self._seed, "islands", block)).sample(range(island_count), island_count)
         return order[position] == self._islands.index
 
     def _compute_chance(self, draw: int) -> float:

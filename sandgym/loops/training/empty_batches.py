@@ -29,7 +29,7 @@ class EmptyBatchMonitor:
         if phase.uses_demonstrations and episodes:
             self._check_demonstrations(phase, step, episodes, len(dropped))
         if trained == 0:
-            cause, advice = _explain(phase, episodes)
+            cause, advice = _explain_empty_batch(phase, episodes)
             is_new = advice and advice not in self._advice_given
             self._advice_given.add(advice)
             log.warning("step %d trains nothing, as %s%s", step, cause, f". {advice}" if is_new else "")
@@ -56,7 +56,7 @@ def _describe_failure(episodes: Sequence[Episode]) -> str:
     return f"{text}. One of its turns got: {suspect.observation.strip():.300}" if suspect else text
 
 
-def _explain(phase: Config, episodes: Sequence[Episode]) -> tuple[str, str]:
+def _explain_empty_batch(phase: Config, episodes: Sequence[Episode]) -> tuple[str, str]:
     """Give the reason why none of a batch's episodes train, and what to try."""
     solved = [episode.solved for episode in episodes if episode.reward is not None]
     if phase.uses_demonstrations:

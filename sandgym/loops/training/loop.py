@@ -156,6 +156,7 @@ class TrainingLoop:
             raise RunError(f"no gradient was finite in {MAX_SKIPPED_STEPS} steps; try a lower lr, or dtype=float32")
 
     def _record_batch(self, groups: list[Group], algorithm: Algorithm, *, has_updated: bool) -> None:
+        """Write the step's line of batches.jsonl. It selects anew, as `shuffle_rewards` changes what is trained."""
         selected = [episode.id for group in groups for episode in algorithm.select_episodes(group)]
         group_ids = tuple(group.episodes[0].group for group in groups)
         self.training_run.folder.add_batch(BatchRecord(self._step, group_ids, tuple(selected) if has_updated else ()))

@@ -9,7 +9,7 @@ from typing import Any
 
 from sandgym.errors import ConfigError
 from sandgym.runs.analysis.indexed_run import IndexedRun
-from sandgym.runs.analysis.intervals import PairedTask, Score, paired_interval
+from sandgym.runs.analysis.intervals import PairedTask, SolveCount, paired_interval
 
 # Besides the model, these decide what an agent can achieve.
 COMPARED_KEYS = "limits", "attempts", "agent", "template_options", "coplayers", "grading.reward_key"
@@ -113,7 +113,7 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
     a_tasks = a.count_by_task()
     b_tasks = b.count_by_task()
     pairs = [
-        PairedTask(task, row["kind"], row["digest"] or task, _read_score(row), _read_score(b_tasks[task]))
+        PairedTask(task, row["kind"], row["digest"] or task, _read_solve_count(row), _read_solve_count(b_tasks[task]))
         for task, row in a_tasks.items()
         if row["graded"] and task in b_tasks and b_tasks[task]["graded"]
     ]
@@ -135,8 +135,8 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
     )
 
 
-def _read_score(row: Mapping[str, Any]) -> Score:
-    return Score(row["solved"], row["graded"])
+def _read_solve_count(row: Mapping[str, Any]) -> SolveCount:
+    return SolveCount(row["solved"], row["graded"])
 
 
 def _name_tasks(tasks: Collection[str]) -> str:

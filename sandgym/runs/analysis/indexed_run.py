@@ -21,7 +21,7 @@ MetricsLine = dict[str, float]
 
 
 class IndexedRun:
-    """Use it as a context manager, or `close` it. Raises ConfigError if `path` holds no run that can be read."""
+    """Reads the run in `path`, or raises ConfigError if it cannot. Use it as a context manager, or `close` it."""
 
     def __init__(self, path: Path, *, temporary_index: bool = False) -> None:
         if not (path / "config.yaml").exists():

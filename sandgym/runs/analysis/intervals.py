@@ -11,8 +11,8 @@ from sandgym.runs.summary import wilson_interval
 Z = statistics.NormalDist().inv_cdf(0.975)
 
 
-class Score(NamedTuple):
-    """One run's episodes on one task."""
+class SolveCount(NamedTuple):
+    """How many of one run's graded episodes on one task were solved."""
 
     solved: int
     graded: int
@@ -28,8 +28,8 @@ class PairedTask(NamedTuple):
     task: str
     kind: str
     digest: str
-    a: Score
-    b: Score
+    a: SolveCount
+    b: SolveCount
 
     @property
     def change(self) -> float:

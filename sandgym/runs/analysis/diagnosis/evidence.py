@@ -67,7 +67,7 @@ class Estimate(NamedTuple):
     mean: float
     error: float
 
-    def less(self, other: "Estimate") -> "Estimate":
+    def minus(self, other: "Estimate") -> "Estimate":
         return Estimate(self.mean - other.mean, math.hypot(self.error, other.error))
 
     @property

@@ -103,7 +103,7 @@ def check_entropy(evidence: Evidence) -> Iterator[Finding]:
     before = evidence.estimate(first, "entropy").mean
     now = evidence.estimate(evidence.recent, "entropy").mean
     success = evidence.estimate(evidence.recent, "solved")
-    is_improving = success.less(evidence.estimate(_find_previous_window(evidence), "solved")).is_clearly_positive
+    is_improving = success.minus(evidence.estimate(_find_previous_window(evidence), "solved")).is_clearly_positive
     has_collapsed = now < COLLAPSED_ENTROPY and now < COLLAPSED_ENTROPY_SHARE * before
     if has_collapsed and success.mean < HIGH_SUCCESS and not is_improving:
         yield Finding(
@@ -130,8 +130,8 @@ def check_shaped_reward(evidence: Evidence) -> Iterator[Finding]:
     early_reward, recent_reward = (evidence.estimate(window, "reward") for window in windows)
     early_success, recent_success = (evidence.estimate(window, "solved") for window in windows)
     early_shaping, recent_shaping = (evidence.estimate(window, "shaping") for window in windows)
-    success_gain = recent_success.less(early_success)
-    is_rising = recent_shaping.less(early_shaping).is_clearly_positive and recent_reward.mean > early_reward.mean
+    success_gain = recent_success.minus(early_success)
+    is_rising = recent_shaping.minus(early_shaping).is_clearly_positive and recent_reward.mean > early_reward.mean
     is_solving_more = success_gain.mean > min(success_gain.error, 0.05)
     if not is_rising or is_solving_more or recent_success.mean >= HIGH_SUCCESS:
         return
@@ -171,7 +171,7 @@ def check_overfitting(evidence: Evidence) -> Iterator[Finding]:
     early, recent = split_into_windows(lines)
     before = evidence.estimate(early, "solved")
     after = evidence.estimate(recent, "solved")
-    gain = after.less(before)
+    gain = after.minus(before)
     if gain.mean < MIN_TRAINING_GAIN or not gain.is_clearly_positive:
         return
     try:
