@@ -3,7 +3,7 @@
 import asyncio
 
 from sandgym.loops.config import load_config
-from sandgym.tasktools.check.checker import CHEATS
+from sandgym.tasktools.check.cheats import CHEATS
 from sandgym.tasktools.check.run import check_tasks
 
 # The cheats that the guard cannot stop where tests import the agent's code.

@@ -10,7 +10,8 @@ from task_checks import INSIDE_PYTEST, cheats_that_work, check
 
 import sandgym
 from sandgym.envs.datasets.sources import list_named_sources
-from sandgym.tasktools.check.checker import CHEATS_SCRIPT, Verdict
+from sandgym.tasktools.check.cheats import CHEATS_SCRIPT
+from sandgym.tasktools.check.checker import Verdict
 from sandgym.tasktools.check.run import select_by_pass_rate
 
 STOPPED_BY_THE_GUARD = {"conftest", "plug_in", "shadowed_runner", "exit_on_import", "skipped_tests", "pytest_options"}
