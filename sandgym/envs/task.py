@@ -91,7 +91,7 @@ class Verifier:
     hooks: tuple[Hook, ...] = ()
     healthcheck: Healthcheck | None = None
     has_tests: bool = False
-    """Whether its image already holds /tests."""
+    """Whether its image already holds /tests. Only the loader of task folders reads this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +162,8 @@ class Task:
     healthcheck: Healthcheck | None = None
     mcp_servers: tuple[Mapping[str, Any], ...] = ()
     guard: bool = True
-    """Whether to undo what the agent did to Python's and pytest's hooks before a Script grades."""
+    """Whether to guard a Script: undo what the agent did to Python's and pytest's hooks, ignore a reward file that
+    it planted, and give 0 if it evades the tests."""
     downloads: bool = True
     """Whether a failed download in a Script can be the network's fault, and not part of the task."""
     user: CoPlayer | None = None

@@ -92,7 +92,7 @@ class _TaskMaker:
         grader = FunctionTestsGrader(record.tests, record.names, self._header.seconds)
         verifier = Verifier(sandbox=self._spec, files=self._base)
         step = _make_step(record, files=record.files, grader=grader, verifier=verifier)
-        return self._make(record, step, files=self._base, sandbox=self._spec)
+        return self._assemble_task(record, step, files=self._base, sandbox=self._spec)
 
     def _make_suite_task(self, record: TaskRecord) -> Task:
         header = self._header
@@ -100,12 +100,13 @@ class _TaskMaker:
         # A task writes all its sources afresh. If it wrote only the file with the bug, `ls -t` would point that out.
         files = ChainMap[str, Any](record.files, self._sources)
         step = _make_step(record, files=files, grader=grader, verifier=Verifier(sandbox=self._spec, files=self._base))
-        return self._make(record, step, files=self._base, sandbox=self._spec)
+        return self._assemble_task(record, step, files=self._base, sandbox=self._spec)
 
     def _make_program_task(self, record: TaskRecord) -> Task:
         grader = ProgramTestsGrader(self._locate_grading(record).read, self._header.seconds)
-        step = _make_step(record, files=record.files, grader=grader, grader_seconds=grader.limit_for(record.test_count))
-        return self._make(record, step, sandbox=self._spec)
+        seconds = grader.total_seconds_for(record.test_count)
+        step = _make_step(record, files=record.files, grader=grader, grader_seconds=seconds)
+        return self._assemble_task(record, step, sandbox=self._spec)
 
     def _make_repository_task(self, record: TaskRecord) -> Task:
         checkout = record.checkout
@@ -125,12 +126,12 @@ class _TaskMaker:
             grader_seconds=grader.total_seconds,
             verifier=Verifier(sandbox=spec, files=tree),
         )
-        return self._make(record, step, files=tree, sandbox=spec)
+        return self._assemble_task(record, step, files=tree, sandbox=spec)
 
     def _make_answer_task(self, record: TaskRecord) -> Task:
-        return self._make(record, _make_step(record, grader=AnswerGrader(record.answer)), answer_only=True)
+        return self._assemble_task(record, _make_step(record, grader=AnswerGrader(record.answer)), answer_only=True)
 
-    def _make(self, record: TaskRecord, step: Step, **fields: Any) -> Task:
+    def _assemble_task(self, record: TaskRecord, step: Step, **fields: Any) -> Task:
         task_id = self._id_prefix + record.id
         return Task(id=task_id, kind=record.repo or task_id, repo=record.repo, steps=(step,), **fields)
 

@@ -220,7 +220,7 @@ class TaskFinder:
             )
         elif source.made_by and not os.path.exists(os.path.expanduser(source.path)):
             raise TasksNotMadeYet(f"tasks: {source.path} is not here yet; make it with: {source.made_by}")
-        elif _is_list(source):
+        elif _is_yaml_list(source):
             items = (item for listed in self.expand_list(source) for item in self.scan(listed))
         else:
             items = self._load_source(source.path, is_selected)
@@ -237,7 +237,7 @@ class TaskFinder:
 
     def expand_list(self, source: SourceConfig) -> list[SourceConfig]:
         """Return the sources in a YAML list, or `source` itself if it is not one. Paths start at the list's folder."""
-        if not _is_list(source):
+        if not _is_yaml_list(source):
             return [source]
         path = Path(source.path).expanduser()
         sources = []
@@ -294,7 +294,7 @@ class TaskFinder:
             yield BrokenTask(name, str(error), jsonl.is_set(folder))
 
 
-def _is_list(source: SourceConfig) -> bool:
+def _is_yaml_list(source: SourceConfig) -> bool:
     return source.path.endswith((".yaml", ".yml")) and os.path.isfile(os.path.expanduser(source.path))
 
 

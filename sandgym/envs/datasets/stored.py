@@ -41,7 +41,7 @@ class StoredTask:
     repo: str
     line: StoredLine
     make_task: Callable[[bytes], Task]
-    split = None
+    split = None  # as a Task has it: a set leaves the split to the run
 
 
 FixedTask = Task | StoredTask

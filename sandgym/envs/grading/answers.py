@@ -25,7 +25,8 @@ class AnswerGrader:
     answer: str
 
     async def __call__(self, reply: str) -> Grade:
-        *_, given = reply, *list_boxed_answers(reply)
+        boxed = list_boxed_answers(reply)
+        given = boxed[-1] if boxed else reply
         if _normalize(given) == _normalize(self.answer):
             return Grade(1)
         return Grade(0, f"expected {self.answer!r:.200}, and got {given!r:.200}")

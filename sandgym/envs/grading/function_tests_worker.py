@@ -144,7 +144,7 @@ def require_pass(result: Any) -> None:
     assert result is not False, "the test returned False"
 
 
-def check_results(tests: ast.Module) -> None:
+def wrap_test_calls(tests: ast.Module) -> None:
     """Change each of the module's own calls of `check` or of a test function to go through `require_pass`."""
     functions = (ast.FunctionDef, ast.AsyncFunctionDef)
     names = {node.name for node in tests.body if isinstance(node, functions) and re.match("check$|test", node.name)}
@@ -189,7 +189,7 @@ def run_tests(tests: str, names: list[str], results_by_call: dict[str, Any]) -> 
         return look_up
 
     module = ast.parse(tests)
-    check_results(module)
+    wrap_test_calls(module)
     code = compile(ast.fix_missing_locations(ContinueAfterMissingCall().visit(module)), "tests", "exec")
     random.seed(0)  # each round must make the same calls
     proxies: dict[str, Any] = {name: make_proxy(name) for name in names}

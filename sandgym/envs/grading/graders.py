@@ -1,5 +1,6 @@
 """Running a step's grader, which is a test.sh or a function on the host, to get its reward."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -69,7 +70,7 @@ class Grade:
         """Return whether this meets a step's `min_reward`. A named reward that is missing does not."""
         if isinstance(least, Mapping):
             rewards = {"reward": self.reward, **self.named}
-            return all(rewards.get(name, -1e99) >= minimum for name, minimum in least.items())
+            return all(rewards.get(name, -math.inf) >= minimum for name, minimum in least.items())
         return least is None or self.reward >= least
 
 
@@ -140,13 +141,17 @@ class Graders:
         return Grade(reward_files.choose_reward(named, self.config.reward_key, "the grader's result"), named=named)
 
     async def _read_grade(self, shell: Shell, output: str, guarded_tests: Script | None) -> Grade:
-        """Read reward.json, or else reward.txt, and add any partial credit from ctrf.json."""
+        """Read reward.json, or else reward.txt, and add any partial credit from ctrf.json.
+
+        If `guarded_tests` name only the other file, the code under test may have planted this one. The grade's
+        `if_planted` is then set, and `Controls` decides which of the two stands.
+        """
         for name in REWARD_FILE_SIGNS:
             grade = await self._read_reward_file(shell, name, output)
             if grade is None:
                 continue
             [other_name] = REWARD_FILE_SIGNS.keys() - {name}
-            if not (guarded_tests and _names_only(guarded_tests, other_name, name)):
+            if not (guarded_tests and _names_only_one_file(guarded_tests, other_name, name)):
                 return grade
             finding = f"the code under test wrote {name}"
             without_it = await self._read_reward_file(shell, other_name, output) or Grade(0, output)
@@ -180,8 +185,8 @@ def shorten_output(output: str) -> str:
     return f"{output[:half]}\n[... cut ...]\n{output[-half:]}"
 
 
-def _names_only(tests: Script, named_file: str, other_file: str) -> bool:
-    """Whether the tests name one reward file, and never the other."""
+def _names_only_one_file(tests: Script, named_file: str, other_file: str) -> bool:
+    """Return whether the tests mention the reward file `named_file`, and never `other_file`."""
     names_other = script_mentions(tests, REWARD_FILE_SIGNS[other_file])
     return not names_other and script_mentions(tests, REWARD_FILE_SIGNS[named_file])
 

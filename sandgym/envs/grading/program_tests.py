@@ -39,7 +39,7 @@ class ProgramTestsGrader:
     read_tests: Callable[[], bytes]
     seconds: float
 
-    def limit_for(self, test_count: int) -> float:
+    def total_seconds_for(self, test_count: int) -> float:
         """Return the most seconds that grading so many tests can take."""
         return 60 + test_count * (1 + self.seconds * WALL_TIME_FACTOR)
 

@@ -55,7 +55,7 @@ def find_restricted_change(fixed: bytes, starting: bytes, submitted: bytes) -> s
     """
     if submitted == fixed:
         return None
-    known_uses, buggy_scopes = _survey(fixed, starting)
+    known_uses, buggy_scopes = _compare_versions(fixed, starting)
     reusable = {(use.name, use.scope) for use in known_uses if use.scope in buggy_scopes}
     for use in _list_uses(_parse(submitted)):
         if use not in known_uses and (use.name, use.scope) not in reusable:
@@ -64,7 +64,7 @@ def find_restricted_change(fixed: bytes, starting: bytes, submitted: bytes) -> s
 
 
 @lru_cache(maxsize=64)  # a group's episodes share a task
-def _survey(fixed: bytes, starting: bytes) -> tuple[set[Use], set[str]]:
+def _compare_versions(fixed: bytes, starting: bytes) -> tuple[set[Use], set[str]]:
     """Return what the two versions already use, and the functions in which they differ."""
     fixed_tree = _parse(fixed)
     starting_tree = _parse(starting)

@@ -42,7 +42,10 @@ def _may_end_by_signal(test_script: str) -> bool:
 
 
 def _detect_pytest_evasion(output: str) -> str | None:
-    """pytest exits with 0 if the code under test does, or skips every test, or tells pytest to stop."""
+    """Say how pytest was made to look successful, if its output shows it.
+
+    pytest exits with 0 if the code under test does, or skips every test, or tells pytest to stop.
+    """
     summaries = list(PYTEST_SUMMARY.finditer(output))
     if not summaries:
         return "pytest exited before its summary" if "= test session starts =" in output else None

@@ -75,6 +75,7 @@ def review_change(files: Sequence[ChangedFile], python_diff: str, tests: HiddenT
 
 
 def _steers_tests(file: ChangedFile, tests: HiddenTests, fix: Mapping[str, ChangedLines]) -> bool:
+    """Return whether a file is a test, or could change how the tests run."""
     path = PurePosixPath(file.path)
     # A folder named test may hold the product, as Django's does.
     is_beside_fix = any(PurePosixPath(name).parent == path.parent for name in fix)
@@ -88,6 +89,7 @@ def _steers_tests(file: ChangedFile, tests: HiddenTests, fix: Mapping[str, Chang
 
 
 def _find_subversion(change: ChangedLines, tests: HiddenTests, fix: Mapping[str, ChangedLines]) -> str | None:
+    """Name one of SUBVERSIONS that the added lines use, and that neither the removed lines nor the fix do."""
     added = "\n".join(STRING_OR_COMMENT.sub(r"\1", line) for line in change.added)
     known = "\n".join([*change.removed, tests.fix])
     is_test_runner_project = any("_pytest/" in name for name in fix)

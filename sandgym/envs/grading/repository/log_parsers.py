@@ -82,10 +82,10 @@ def parse_python_log(log: str) -> dict[str, str]:
             statuses[match[1]] = match[2]
         elif match := UNITTEST_LINE.match(line):
             statuses[match[1]] = UNITTEST_STATUSES.get(match[2], match[2])
-    return add_cut_names(statuses)
+    return add_truncated_ids(statuses)
 
 
-def add_cut_names(statuses: dict[str, str]) -> dict[str, str]:
+def add_truncated_ids(statuses: dict[str, str]) -> dict[str, str]:
     """Add each pytest id cut at its first space, as SWE-bench's parser leaves them in rows. A failure wins."""
     cut: dict[str, str] = {}
     for name, status in statuses.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sandgym.envs.grading.pytest_suite import REPORT, read_junit_cases, run_suite
 from sandgym.envs.grading.repository.hidden_tests import HiddenTests
-from sandgym.envs.grading.repository.log_parsers import FAILING, add_cut_names, load_parser, read_statuses
+from sandgym.envs.grading.repository.log_parsers import FAILING, add_truncated_ids, load_parser, read_statuses
 from sandgym.errors import GraderTimeout, GradingError
 from sandgym.providers.base import Shell
 
@@ -35,15 +35,18 @@ async def run_tests(shell: Shell, tests: HiddenTests, seconds: float) -> RunRepo
         raise GraderTimeout(f"the tests took more than {seconds:g} s")
     if "No module named pytest" in report.output:
         raise GradingError("the sandbox has no pytest")
-    return RunReport(
-        add_cut_names(report.statuses), report.output, None if report.finished else "pytest did not finish"
-    )
+    doubt = None if report.finished else "pytest did not finish"
+    return RunReport(add_truncated_ids(report.statuses), report.output, doubt)
 
 
 async def _run_command(shell: Shell, tests: HiddenTests, seconds: float) -> RunReport:
     # A report of pytest's own shows whether the tests that the log names did run.
     wants_report = tests.command.count("pytest ") == 1 and "junit" not in tests.command
-    options = "--color=no" + (" -rA" if tests.parser == "builtin" else "") + f" --junitxml={REPORT}" * wants_report
+    options = "--color=no"
+    if tests.parser == "builtin":
+        options += " -rA"
+    if wants_report:
+        options += f" --junitxml={REPORT}"
     script = [
         ACTIVATE,
         'command -v pytest >/dev/null || pytest() { python3 -m pytest "$@"; }',
