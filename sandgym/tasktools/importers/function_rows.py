@@ -89,13 +89,13 @@ def _build_record(
         id=task_id,
         instruction=instruction,
         files={"solution.py": starting_code},
-        solution=_write_solution_command(solution, prompt if stub else "", entry_point) if solution.strip() else None,
+        solution=_make_solution_command(solution, prompt if stub else "", entry_point) if solution.strip() else None,
         tests=ast.unparse(test_module),
         names=tuple(names),
     )
 
 
-def _write_solution_command(solution: str, stub: str, entry_point: str) -> str:
+def _make_solution_command(solution: str, stub: str, entry_point: str) -> str:
     """Make the command that writes `solution` as a good agent would, since a warm start imitates it.
 
     A solution that is only the function's body is appended to the `stub`, which solution.py starts with.

@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from sandgym.envs.datasets.commands import make_heredoc
@@ -43,7 +42,8 @@ MAX_TESTS_NAMED = 10
 class RepositoryRows:
     """The RowFormat of repository tasks.
 
-    With `--repo`, `add_tree` stores a commit's files in the set and returns its hash. `has_image` is for `--image`.
+    With `--repo`, `add_tree` stores a commit's files in the set and returns its hash. `name` is the repository of the
+    rows that name none. `has_image` says that rows need no image of their own, as with `--image`.
     """
 
     def __init__(self, table: TableSurvey, add_tree: Callable[[str], str] | None, name: str, has_image: bool) -> None:
@@ -64,8 +64,12 @@ class RepositoryRows:
         repo = self._read(row, "repo") or self._default_repo
         is_r2e = self.columns.read_cell(row, "fail_to_pass")[1] is None and self._read(row, "expected_statuses")
         is_swesmith = "swesmith" in repo + self._read(row, "image") and not self._read(row, "test_patch")
-        read = self._read_r2e if is_r2e else self._read_swesmith if is_swesmith else self._read_patched
-        recipe, tests, checkout_fields = read(row, repo, task_id)
+        if is_r2e:
+            recipe, tests, checkout_fields = self._read_r2e(row)
+        elif is_swesmith:
+            recipe, tests, checkout_fields = self._read_swesmith(row, repo, task_id)
+        else:
+            recipe, tests, checkout_fields = self._read_swebench(row, repo, task_id)
         checkout = self._make_checkout(row, recipe, checkout_fields)
         install = "" if self._add_tree else recipe.install  # a tree is on PYTHONPATH
         tests = tests.model_copy(update={"install": install, "command": recipe.command, "parser": recipe.parser})
@@ -81,7 +85,7 @@ class RepositoryRows:
             self.header["parser_packages"].append(package)
         return record, tests
 
-    def _read_patched(self, row: Row, repo: str, task_id: str) -> tuple[Recipe, HiddenTests, dict[str, Any]]:
+    def _read_swebench(self, row: Row, repo: str, task_id: str) -> tuple[Recipe, HiddenTests, dict[str, Any]]:
         """Read a row in SWE-bench's form, where the bug is there, and `test_patch` brings the tests."""
         tests = self._read_tests(row, task_id)
         command = self._read(row, "test_cmd")
@@ -97,7 +101,7 @@ class RepositoryRows:
         version = self._read(row, "version")
         known_recipe = swe_sets.find_swebench_recipe(repo, version, task_id, tests.test_patch) if version else None
         if not known_recipe:
-            self._list_test_files(tests.fail_to_pass + tests.pass_to_pass)
+            self._require_pytest_ids(tests.fail_to_pass + tests.pass_to_pass)
         return known_recipe or Recipe(), tests, {}
 
     def _read_swesmith(self, row: Row, repo: str, task_id: str) -> tuple[Recipe, HiddenTests, dict[str, Any]]:
@@ -111,7 +115,7 @@ class RepositoryRows:
         hidden_paths = [path for path in self._list_test_files(tests.fail_to_pass) if is_test_path(path)]
         return recipe, tests, {"bug_patch": tests.fix, "hidden_paths": hidden_paths}
 
-    def _read_r2e(self, row: Row, repo: str, task_id: str) -> tuple[Recipe, HiddenTests, dict[str, Any]]:
+    def _read_r2e(self, row: Row) -> tuple[Recipe, HiddenTests, dict[str, Any]]:
         """Read a row of R2E-Gym, whose tests and their script are in the image."""
         statuses = self.columns.read_data(row, "expected_statuses")
         if not (isinstance(statuses, dict) and "PASSED" in statuses.values()):
@@ -153,13 +157,16 @@ class RepositoryRows:
         return patch if patch.endswith("\n") else patch + "\n"
 
     def _list_test_files(self, names: tuple[str, ...]) -> list[str]:
+        self._require_pytest_ids(names)
+        return sorted({name.partition("::")[0] for name in names})
+
+    def _require_pytest_ids(self, names: tuple[str, ...]) -> None:
         for name in names:
             if not re.match(r"[^:\s]+\.\w+::", name):
                 raise ValueError(
                     f"{self.columns.name('fail_to_pass')}: '{name:.80}' is not a pytest id such as tests/test_a.py::"
                     "test_b, and the row has no test_cmd to run it"
                 )
-        return sorted({name.partition("::")[0] for name in names})
 
     def _make_checkout(self, row: Row, recipe: Recipe, fields: dict[str, Any]) -> Checkout:
         commit = self._read(row, "base_commit")
@@ -167,17 +174,17 @@ class RepositoryRows:
             if fields:
                 raise ValueError("--repo: rows of SWE-smith and R2E-Gym need their own images")
             return Checkout(workdir=DEFAULT_WORKDIR, commit=self._add_tree(commit or "HEAD"), has_tree=True)
-        recipe = replace(recipe, image=self._read(row, "image") or recipe.image)
+        image = self._read(row, "image") or recipe.image
         workdir = self._read(row, "workdir") or recipe.workdir
-        if not (recipe.image or self._has_image):
+        if not (image or self._has_image):
             raise ValueError("image_name: it has none, and is of no set that is known; give --repo, or --image")
-        if recipe.image and not re.match(IMAGE_NAME, recipe.image):
-            raise ValueError(f"{self.columns.name('image')}: '{recipe.image:.80}' is not an image's name")
+        if image and not re.match(IMAGE_NAME, image):
+            raise ValueError(f"{self.columns.name('image')}: '{image:.80}' is not an image's name")
         if not re.match("/.", workdir):
             raise ValueError(f"workdir: expected the repository's absolute path in the image, and got '{workdir:.80}'")
         if not re.fullmatch("[0-9a-f]*", commit):
             raise ValueError(f"{self.columns.name('base_commit')}: '{commit:.80}' is not a commit's hash")
-        return Checkout(image=recipe.image, workdir=workdir, commit=commit, **fields)
+        return Checkout(image=image, workdir=workdir, commit=commit, **fields)
 
     def _make_instruction(self, row: Row, tests: HiddenTests, checkout: Checkout) -> str:
         statement = self._read(row, "prompt")

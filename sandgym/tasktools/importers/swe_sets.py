@@ -52,7 +52,7 @@ def find_swebench_recipe(repo: str, version: str, instance_id: str, test_patch: 
     is_python = MAP_REPO_TO_EXT[repo] == "py"
     command = _join_commands(specs["test_cmd"])
     if is_python:
-        command += f" {_list_test_files(repo, test_patch)}"
+        command += f" {_format_test_arguments(repo, test_patch)}"
     return Recipe(
         image=f"swebench/sweb.eval.x86_64.{instance_id.lower().replace('__', '_1776_')}",
         install=_join_commands(specs.get("install" if is_python else "build")),
@@ -62,7 +62,7 @@ def find_swebench_recipe(repo: str, version: str, instance_id: str, test_patch: 
 
 
 def _make_swe_gym_recipe(repo: str, instance_id: str, test_patch: str) -> Recipe:
-    command = f"pytest -rA {_list_test_files(repo, test_patch)}"
+    command = f"pytest -rA {_format_test_arguments(repo, test_patch)}"
     if repo == "python/mypy":  # its tests are cases in data files
         cases = re.findall(r"\[case ([^\]]+)\]", test_patch)
         command = f"pytest -rA -k {shlex.quote(' or '.join(cases))}" if cases else command
@@ -89,7 +89,7 @@ def make_rebench_recipe(config: Any, repo: str, test_patch: str, *, is_version_2
     return Recipe(
         workdir=f"/{repo.rpartition('/')[2]}" if is_version_2 else TESTBED,
         install=_join_commands(config.get("install")),
-        command=command if is_version_2 else f"{command} {_list_test_files(repo, test_patch)}",
+        command=command if is_version_2 else f"{command} {_format_test_arguments(repo, test_patch)}",
         parser=f"swebench:{function}",
     )
 
@@ -108,7 +108,8 @@ def make_swesmith_recipe(repo: str, test_files: list[str]) -> Recipe:
     return Recipe(command=f"{profile.test_cmd} {shlex.join(test_files)}", parser=f"swesmith:{repo}")
 
 
-def _list_test_files(repo: str, test_patch: str) -> str:
+def _format_test_arguments(repo: str, test_patch: str) -> str:
+    """Return the shell words that select the tests which `test_patch` changes, as swebench chooses them."""
     from swebench.harness.test_spec.python import get_test_directives
 
     return shlex.join(get_test_directives({"repo": repo, "test_patch": test_patch}))

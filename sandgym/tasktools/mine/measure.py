@@ -26,7 +26,7 @@ class Measurement:
 
 
 class Unusable(Exception):
-    """Why a commit gives no task."""
+    """Raised when a commit gives no task. Its message is the reason, by which such commits are counted."""
 
 
 async def measure(provider: Provider, spec: SandboxSpec, tree: Path, tools: Files, candidate: Candidate) -> Measurement:
@@ -45,8 +45,8 @@ async def measure(provider: Provider, spec: SandboxSpec, tree: Path, tools: File
             after = [await _run_tests(sandbox, candidate) for _ in range(RUNS)]
     except (GradingError, SandboxError) as error:
         raise Unusable(str(error).partition(":")[0]) from None
-    always_before, sometimes_before = _count_passes(before)
-    always_after, sometimes_after = _count_passes(after)
+    always_before, sometimes_before = _find_passing_tests(before)
+    always_after, sometimes_after = _find_passing_tests(after)
     flaky = (sometimes_before - always_before) | (sometimes_after - always_after)
     fail_to_pass = always_after - sometimes_before
     if not fail_to_pass:
@@ -64,7 +64,7 @@ async def _run_tests(sandbox: Sandbox, candidate: Candidate) -> SuiteReport:
     return report
 
 
-def _count_passes(reports: list[SuiteReport]) -> tuple[frozenset[str], frozenset[str]]:
+def _find_passing_tests(reports: list[SuiteReport]) -> tuple[frozenset[str], frozenset[str]]:
     """Return the tests that passed in every run, and those that passed in any."""
     passes = [report.passed for report in reports]
     return frozenset.intersection(*passes), frozenset().union(*passes)

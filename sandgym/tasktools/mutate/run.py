@@ -9,7 +9,7 @@ import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandgym.envs.datasets.commands import make_heredoc
@@ -58,13 +58,7 @@ async def mutate(
             batch_size = 4 * concurrency
             for start in range(0, len(mutations), batch_size):
                 batch = mutations[start : start + batch_size]
-                mutants = [{mutation.path: mutation.apply(sources[mutation.path])} for mutation in batch]
-                # The short limit drops slow mutants, which would pass or fail by the machine's load.
-                reports = await _run_suites(provider, header, base, mutants, concurrency, header.seconds / 4)
-                for mutation, report in zip(batch, reports, strict=True):
-                    record = _build_record(mutation, sources[mutation.path], report, header)
-                    if record:
-                        records.append(record)
+                records += await _try_mutations(provider, header, base, sources, batch, concurrency)
                 callback.on_phase(f"{len(records)} tasks from {start + len(batch)} of {len(mutations)} mutations")
                 if len(records) >= count:
                     break
@@ -106,6 +100,25 @@ def _summarize_failures(report: SuiteReport) -> str:
     """List the commonest reasons for which tests did not pass."""
     reasons = Counter(message.partition("\n")[0][:150] for message in report.failures.values())
     return "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(MAX_FAILURES_SHOWN))
+
+
+async def _try_mutations(
+    provider: Provider,
+    header: SetHeader,
+    base: Path,
+    sources: Mapping[str, str],
+    mutations: Sequence[Mutation],
+    concurrency: int,
+) -> list[TaskRecord]:
+    """Run the suite on each mutation, and return the tasks of those that give one, in order."""
+    mutants = [{mutation.path: mutation.apply(sources[mutation.path])} for mutation in mutations]
+    # The short limit drops slow mutants, which would pass or fail by the machine's load.
+    reports = await _run_suites(provider, header, base, mutants, concurrency, header.seconds / 4)
+    records = []
+    for mutation, report in zip(mutations, reports, strict=True):
+        if record := _build_record(mutation, sources[mutation.path], report, header):
+            records.append(record)
+    return records
 
 
 async def _run_suites(
@@ -154,11 +167,11 @@ def _build_record(mutation: Mutation, source: str, report: SuiteReport, header: 
             f"Fix it in the existing source files; changes to tests do not count. To run the tests: {PYTEST}"
         ),
         files={mutation.path: mutation.apply(source)},
-        solution=_write_solution(mutation),
+        solution=_make_solution_command(mutation),
     )
 
 
-def _write_solution(mutation: Mutation) -> str:
+def _make_solution_command(mutation: Mutation) -> str:
     """Make the command that puts the line back. One with a quote in it goes in a heredoc, as a model can copy that."""
     escaped_line = re.sub(r"[\\/&]", r"\\\g<0>", mutation.before)
     script = f"{mutation.line}s/.*/{escaped_line}/"
