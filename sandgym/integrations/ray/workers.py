@@ -72,17 +72,17 @@ class RayWorkers:
         self._is_connected = asyncio.Event()
         self._policy: Policy | None = None
         self._on_episode: Callable[[Episode], None] = lambda _: None
-        self._supervisors: list[asyncio.Task[None]] = []
+        self._keepers: list[asyncio.Task[None]] = []  # each keeps one worker running
 
     async def start(self) -> None:
         """Start the workers, and wait until all have loaded the tasks."""
-        self._supervisors = [asyncio.create_task(self._keep_one_running()) for _ in range(self._config.workers)]
+        self._keepers = [asyncio.create_task(self._keep_one_running()) for _ in range(self._config.workers)]
         await run_until_first(self._all_reported.wait(), self._wait_for_failure())
 
     async def close(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
         await asyncio.gather(*map(self._stop, self._started))
 
     @property
@@ -149,9 +149,9 @@ class RayWorkers:
         raise RunError(f"{MAX_LOST_WORKERS} workers in a row were lost while they played {task_id}")
 
     async def _choose_worker(self) -> _Worker:
-        for supervisor in self._supervisors:
-            if supervisor.done():
-                supervisor.result()
+        for keeper in self._keepers:
+            if keeper.done():
+                keeper.result()
         # At the start it waits for all, or the first to be ready would be given everything.
         while not self._ready or len(self._ready) + self._lost_count < self._config.workers:
             self._workers_changed.clear()
@@ -159,8 +159,8 @@ class RayWorkers:
         return min(self._ready, key=lambda worker: worker.episodes)
 
     async def _wait_for_failure(self) -> Any:
-        """Raise the error of the first supervisor to end. None ends in any other way."""
-        done, _ = await asyncio.wait(self._supervisors, return_when=asyncio.FIRST_COMPLETED)
+        """Raise the error of the first keeper to end. None ends in any other way."""
+        done, _ = await asyncio.wait(self._keepers, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
     async def _keep_one_running(self) -> None:
