@@ -25,12 +25,12 @@ ERROR_TEXT = re.compile(r"\b\w*(Error|Exception|error): .*")
 
 @asynccontextmanager
 async def spawn(
-    argv: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: Path | None = None, pass_fds: Sequence[int] = ()
+    argv: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> AsyncIterator[Process]:
     """Start a process on three pipes, out of Ctrl-C's reach, whose process group ends with the block."""
     starting = asyncio.ensure_future(
         asyncio.create_subprocess_exec(
-            *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, pass_fds=pass_fds, start_new_session=True
+            *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd=cwd, start_new_session=True
         )
     )
     try:

@@ -31,8 +31,9 @@ class ParentCgroup:
         return "cgroup.procs" if self.unified else "tasks"
 
 
-def find_parents(root: Path = Path("/sys/fs/cgroup")) -> dict[str, ParentCgroup]:
+def find_parents() -> dict[str, ParentCgroup]:
     """Return a parent cgroup for each controller that this process can use."""
+    root = Path("/sys/fs/cgroup")
     current_paths = {}
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -144,17 +144,12 @@ class Connection:
 
 
 @asynccontextmanager
-async def connect(
-    streams: Streams, classify_failure: ClassifyFailure, *, reads_bashrc: bool = True
-) -> AsyncIterator[Connection]:
-    """Boot the supervisor at the other end of `streams`. After the block, closing them is up to the provider.
-
-    A supervisor that is started only for grading must not read ~/.bashrc, which the agent may have written.
-    """
+async def connect(streams: Streams, classify_failure: ClassifyFailure) -> AsyncIterator[Connection]:
+    """Boot the supervisor at the other end of `streams`. After the block, closing them is up to the provider."""
     connection = Connection(streams, classify_failure)
     try:
         streams[0].write(SUPERVISOR)
-        reply = await connection.request("boot", AGENT_ROLE, "bashrc" if reads_bashrc else "")
+        reply = await connection.request("boot", AGENT_ROLE)
         if reply.status:
             raise SandboxError(_last_line(reply))
         yield connection

@@ -12,7 +12,7 @@
 # Descriptors: 3 and 4 stdout and stderr, 5 and 6 to and from the shell.
 
 workdir=$1 image_user=$2 image_home=$HOME agent_user=$2 keep=$3 entrypoint=("${@:4}")
-role_id=0 out=3 state=/dev/shm/.shell as_user=() reads_bashrc=
+role_id=0 out=3 state=/dev/shm/.shell as_user=()
 exec 3>&1 4>&2 2>/dev/null
 set -m # the shell gets a process group of its own, and default signal handling
 trap : HUP INT QUIT ILL TRAP ABRT BUS FPE USR1 SEGV USR2 PIPE ALRM TERM XCPU XFSZ VTALRM SYS # bash would catch these and exit
@@ -37,10 +37,8 @@ __exit() {
 }
 trap __exit EXIT'
 
-# Prepare the sandbox, start any entrypoint, and record which processes run before the agent acts. With $1, the agent's
-# shell starts with what ~/.bashrc sets.
+# Prepare the sandbox, start any entrypoint, and record which processes run before the agent acts.
 boot() {
-    reads_bashrc=$1
     [[ -d /logs/verifier ]] || mkdir -p -m 777 /logs/{agent,artifacts,verifier}
     [[ -s /etc/hosts ]] || printf '127.0.0.1 localhost %s\n::1 localhost\n' "$HOSTNAME" >/etc/hosts
     [[ -d $workdir ]] || mkdir -p -- "$workdir"
@@ -121,11 +119,11 @@ read_bashrc() {
     "${as_user[@]}" timeout -s KILL 30 "$BASH" +m -ic "$save" </dev/null &>/dev/null 3>&- 4>&- 5>&- 6<&-
 }
 
-# Start the current role's shell as a coprocess, and restore its saved state.
+# Start the current role's shell as a coprocess, and restore its saved state. A grader's never reads ~/.bashrc.
 start_shell() {
     local name=(-a bash)
     [[ ${as_user[0]} != su ]] || name=() # BusyBox goes by the name that it is called
-    [[ $reads_bashrc && $role_id == 0 && ! -s $state ]] && has_bashrc && read_bashrc
+    [[ $role_id == 0 && ! -s $state ]] && has_bashrc && read_bashrc
     coproc { exec "${name[@]}" "${as_user[@]}" "$BASH" --noprofile --norc -s 7>&$out 8>&1 >/dev/null 3>&- 4>&- 5>&- 6<&-; }
     shell=$COPROC_PID
     exec 5>&"${COPROC[1]}" 6<&"${COPROC[0]}"
