@@ -20,7 +20,7 @@ from sandgym.providers.boat.vm import VmShell
 from sandgym.providers.docker.settings import CAPABILITIES, make_container_settings, resolve_workdir
 from sandgym.providers.images.catalog import ImageSpecCache
 from sandgym.providers.images.config import ImageConfig
-from sandgym.providers.shell.client import make_in_place_sandbox
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 from sandgym.utils.aio import Once, run_shielded
 
 log = logging.getLogger(__name__)

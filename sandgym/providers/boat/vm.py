@@ -28,8 +28,8 @@ CURL_CANNOT_CONNECT = 7
 # All that the relay imports. A VM gets only these files, so they may import only each other and the standard library.
 RELAY_FILES = """
     errors.py utils/aio.py utils/processes.py providers/base.py providers/shell/archive.py providers/shell/framing.py
-    providers/shell/client.py providers/shell/clipping.py providers/shell/snapshots.py providers/shell/streams.py
-    providers/shell/supervisor.sh providers/egress/allowlist.py providers/docker/api.py providers/docker/streams.py
+    providers/shell/client.py providers/shell/clipping.py providers/shell/streams.py providers/shell/supervisor.sh
+    providers/egress/allowlist.py providers/docker/api.py providers/docker/streams.py
     providers/docker/container.py providers/boat/relay.py
 """
 # The lock makes it safe to send twice. As root, the relay can delete whatever a build leaves behind.

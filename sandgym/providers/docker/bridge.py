@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from sandgym.errors import ProviderError
 from sandgym.providers.base import Network, SandboxSpec
 from sandgym.providers.images.builders import CommandRunner
-from sandgym.providers.shell.client import SwitchNetwork
+from sandgym.providers.shell.sandbox import SwitchNetwork
 from sandgym.utils.aio import Once, run_shielded
 
 log = logging.getLogger(__name__)

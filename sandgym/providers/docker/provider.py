@@ -25,7 +25,8 @@ from sandgym.providers.images.builders import DockerBuilder, Image
 from sandgym.providers.images.catalog import ImageCatalog, ImageSpecCache
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.spec import to_docker_platform
-from sandgym.providers.shell.client import StreamShell, make_in_place_sandbox
+from sandgym.providers.shell.client import StreamShell
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 from sandgym.providers.shell.snapshots import SavedFiles
 from sandgym.utils import processes
 from sandgym.utils.aio import Once, run_shielded

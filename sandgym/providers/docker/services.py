@@ -21,7 +21,8 @@ from sandgym.providers.docker.engine import SdkDockerEngine
 from sandgym.providers.docker.settings import choose_cpus
 from sandgym.providers.docker.streams import open_container_stream
 from sandgym.providers.images.builders import Image
-from sandgym.providers.shell.client import StreamShell, make_in_place_sandbox, supervisor_argv
+from sandgym.providers.shell.client import StreamShell, supervisor_argv
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 from sandgym.utils.aio import run_shielded
 from sandgym.utils.owner import OWNER_KEY, owner_label
 

@@ -15,7 +15,8 @@ from sandgym.providers.docker.streams import open_container_stream
 from sandgym.providers.egress import tunnel
 from sandgym.providers.egress.proxy import MAX_CONNECTIONS, PROXY_PORT, EgressProxy
 from sandgym.providers.images.builders import Image
-from sandgym.providers.shell.client import ShellSandbox, StreamShell
+from sandgym.providers.shell.client import StreamShell
+from sandgym.providers.shell.sandbox import ShellSandbox
 
 SIDECAR_SPEC = SandboxSpec(workdir="/", memory_mb=256, processes=32)
 

@@ -14,7 +14,7 @@ from sandgym.errors import ProviderError
 from sandgym.providers.base import Network, SandboxSpec
 from sandgym.providers.egress.allowlist import is_allowed, normalize_allowed_hosts, normalize_host
 from sandgym.providers.egress.server_name import read_server_name
-from sandgym.providers.shell.client import ShellSandbox
+from sandgym.providers.shell.sandbox import ShellSandbox
 
 PROXY_PORT = 18763  # on the sandbox's loopback
 CHUNK_BYTES = 2**16

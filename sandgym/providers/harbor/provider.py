@@ -22,7 +22,8 @@ from sandgym.providers.harbor.streams import open_harbor_stream
 from sandgym.providers.images.catalog import ImageSpecCache
 from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.spec import ImageSpec
-from sandgym.providers.shell.client import AGENT_ROLE, make_in_place_sandbox
+from sandgym.providers.shell.client import AGENT_ROLE
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 from sandgym.utils.aio import Once, run_shielded
 from sandgym.utils.settings import Settings
 

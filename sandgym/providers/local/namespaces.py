@@ -30,7 +30,8 @@ from sandgym.providers.local.network import find_public_network_problem, public_
 from sandgym.providers.local.runtime.filesystem import Step
 from sandgym.providers.local.runtime.linux import MACHINE
 from sandgym.providers.local.shell import LocalShell
-from sandgym.providers.shell.client import ShellSandbox, describe_start_failure
+from sandgym.providers.shell.client import describe_start_failure
+from sandgym.providers.shell.sandbox import ShellSandbox
 from sandgym.providers.shell.snapshots import SavedFiles
 
 log = logging.getLogger(__name__)

@@ -1,21 +1,19 @@
 """The host's end of the shell protocol. The other end is `supervisor.sh`, and a provider joins the two."""
 
 import asyncio
-import itertools
 import os
 import posixpath
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from sandgym.errors import ProviderError, SandboxError
-from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Network, Result, Shell, Snapshot, Stream
+from sandgym.errors import SandboxError
+from sandgym.providers.base import DOWNLOAD_LIMIT, OUTPUT_LIMIT, Files, Result
 from sandgym.providers.shell.archive import pack_files
 from sandgym.providers.shell.framing import Channel, ShellReply
-from sandgym.providers.shell.snapshots import SaveFiles, take_snapshot
 
 # Without its comment lines, which bash would read anew for each sandbox.
 SUPERVISOR = re.sub(rb"(?m)^ *(#.*\n)?", b"", Path(__file__).with_name("supervisor.sh").read_bytes())
@@ -199,74 +197,6 @@ class StreamShell:
             raise SandboxError(_last_line(reply))
         if self.role == AGENT_ROLE:
             self.connection.agent_user = user
-
-
-SwitchNetwork = Callable[[Network], Coroutine[None, None, None]]
-OpenStream = Callable[[str | int], AbstractAsyncContextManager[Stream]]
-
-
-async def _cannot_switch(network: Network) -> None:
-    raise ProviderError("this sandbox cannot change its network")
-
-
-def _cannot_stream(target: str | int) -> AbstractAsyncContextManager[Stream]:
-    raise ProviderError("this sandbox has no streams")
-
-
-class ShellSandbox:
-    """A Sandbox made of the agent's shell and a way to open the grader's."""
-
-    def __init__(
-        self,
-        shell: Shell,
-        grading: Callable[[], AbstractAsyncContextManager[Shell]],
-        switch_network: SwitchNetwork,
-        save_files: SaveFiles | None,
-        open_stream: OpenStream,
-    ) -> None:
-        self.workdir = shell.workdir
-        self.exec = shell.exec
-        self.upload = shell.upload
-        self.download = shell.download
-        self.grading = grading
-        self.refused_hosts: list[str] = []
-        self.apply_allowlist: Callable[[Network, Sequence[str]], None] | None = None
-        """Set by an egress proxy, which must hear of each change of network."""
-        self._switch_network = switch_network
-        self._shell = shell
-        self._save_files = save_files
-        self._open_stream = open_stream
-        self._user: str | None = None
-
-    async def become(self, user: str | None) -> None:
-        await self._shell.become(user)
-        self._user = user
-
-    async def connect(self, network: Network, /, allowed_hosts: Sequence[str] = ()) -> None:
-        if self.apply_allowlist:
-            self.apply_allowlist(network, allowed_hosts)
-        await self._switch_network(network)
-
-    def open_stream(self, target: str | int) -> AbstractAsyncContextManager[Stream]:
-        return self._open_stream(target)
-
-    async def snapshot(self) -> Snapshot | None:
-        return await take_snapshot(self._shell, self._user, self._save_files) if self._save_files else None
-
-
-def make_in_place_sandbox(
-    make_shell: Callable[[int], Shell],
-    switch_network: SwitchNetwork = _cannot_switch,
-    save_files: SaveFiles | None = None,
-    open_stream: OpenStream = _cannot_stream,
-) -> ShellSandbox:
-    """Return a Sandbox whose graders share the agent's supervisor. `make_shell` gives the shell of a role."""
-    grader_roles = itertools.count(1)
-
-    def open_grader_shell() -> AbstractAsyncContextManager[Shell]:
-        return nullcontext(make_shell(next(grader_roles)))
-
-    return ShellSandbox(make_shell(AGENT_ROLE), open_grader_shell, switch_network, save_files, open_stream)
 
 
 def _last_line(reply: ShellReply) -> str:

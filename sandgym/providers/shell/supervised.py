@@ -6,7 +6,8 @@ from functools import partial
 
 from sandgym.errors import ProviderError, SandboxError
 from sandgym.providers.base import DEFAULT_WORKDIR, Sandbox, SandboxSpec
-from sandgym.providers.shell.client import STOP_SECONDS, StreamShell, connect, make_in_place_sandbox, supervisor_argv
+from sandgym.providers.shell.client import STOP_SECONDS, StreamShell, connect, supervisor_argv
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 from sandgym.utils.aio import run_shielded
 from sandgym.utils.processes import spawn, stop_gracefully
 
@@ -35,7 +36,6 @@ async def supervised(
             assert process.stdin and process.stdout and process.stderr
             streams = (process.stdin, process.stdout, process.stderr)
             connection = await stack.enter_async_context(connect(streams, classify_failure))
-
         except (OSError, SandboxError) as error:  # no agent has acted yet
             raise ProviderError(f"could not start a sandbox: {error}") from error
         yield make_in_place_sandbox(partial(StreamShell, connection, workdir))

@@ -30,7 +30,8 @@ from sandgym.providers.local.launcher import Launcher
 from sandgym.providers.local.limits import create_limits
 from sandgym.providers.local.runtime.supervisor import AGENT_STATE_FILE
 from sandgym.providers.local.shell import LocalShell
-from sandgym.providers.shell.client import AGENT_ROLE, REPLY_SECONDS, make_in_place_sandbox
+from sandgym.providers.shell.client import AGENT_ROLE, REPLY_SECONDS
+from sandgym.providers.shell.sandbox import make_in_place_sandbox
 
 WEAKER_GUARANTEES = (
     "local sandboxes have a chroot and a user id each, and no namespaces: so no images, no network, not even loopback, "
