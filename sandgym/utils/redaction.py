@@ -58,7 +58,7 @@ def redact(data: Any) -> Any:
 
 def is_secret(name: object, value: object) -> bool:
     """Whether an option or a variable holds a secret, going by its name in any spelling."""
-    words = _split_words(name)
+    words = _to_snake_case(name)
     if isinstance(value, bool | None) or POINTER_NAME.search(words):
         return False
     return bool(SECRET_NAME.search(words) or (isinstance(value, str | list | tuple) and TEXT_SECRET_NAME.search(words)))
@@ -70,7 +70,7 @@ def strip_secrets(options: Any) -> Any:
         kept = {}
         for name, value in options.items():
             if is_secret(name, value):
-                _register_all(value, is_certain=bool(SECRET_NAME.search(_split_words(name))))
+                _register_all(value, is_certain=bool(SECRET_NAME.search(_to_snake_case(name))))
             else:
                 kept[name] = strip_secrets(value)
         return kept
@@ -82,7 +82,7 @@ def strip_secrets(options: Any) -> Any:
     return options
 
 
-def _split_words(name: object) -> str:
+def _to_snake_case(name: object) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower()
 
 

@@ -100,7 +100,7 @@ async def server(monkeypatch):
 
     real = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest, **more: real("127.0.0.1", *rest, **more))
-    monkeypatch.setattr(proxy, "_is_machines_own", lambda address: False)
+    monkeypatch.setattr(proxy, "_is_private_to_host", lambda address: False)
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as listening:
         yield listening.sockets[0].getsockname()[1], received
 
@@ -138,7 +138,7 @@ async def test_a_new_phase_ends_the_connections_that_it_does_not_allow(provider,
 
 @pytest.mark.parametrize("address", ["127.0.0.2", "::1", "::ffff:127.0.0.1", "0.0.0.0", "169.254.0.1", "fe80::1%lo"])
 def test_these_addresses_are_never_reached(address):
-    assert proxy._is_machines_own(address)
+    assert proxy._is_private_to_host(address)
 
 
 async def test_abuse_of_the_proxy_neither_aborts_the_episode_nor_uses_up_descriptors():

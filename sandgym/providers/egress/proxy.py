@@ -168,7 +168,7 @@ class EgressProxy:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 found = await asyncio.get_running_loop().getaddrinfo(request.host, None, type=socket.SOCK_STREAM)
-                addresses = [str(address[0]) for *_, address in found if not _is_machines_own(str(address[0]))]
+                addresses = [str(address[0]) for *_, address in found if not _is_private_to_host(str(address[0]))]
                 if not addresses:
                     raise self._refuse(request.host, request.port, "is a loopback or link-local address")
                 for address in addresses:
@@ -201,7 +201,7 @@ def _parse_request(head: bytes) -> Request:
     return Request(host, port or 80, b"\r\n".join([*map(str.encode, lines), *kept_headers, b"", b""]))
 
 
-def _is_machines_own(text: str) -> bool:
+def _is_private_to_host(text: str) -> bool:
     """Return whether an address leads to this machine's loopback services, or to a cloud's metadata service."""
     address = ip_address(text)
     if isinstance(address, IPv6Address) and address.ipv4_mapped:

@@ -55,7 +55,7 @@ class Tunnel:
                 data += more
                 while len(data) >= HEADER.size:
                     kind, number, length = HEADER.unpack_from(data)
-                    if not self._is_allowed(kind, number, length, max_connections):
+                    if not self._is_valid_frame(kind, number, length, max_connections):
                         return
                     end = HEADER.size + length
                     if len(data) < end:
@@ -71,7 +71,7 @@ class Tunnel:
             for task in self._tasks:
                 task.cancel()
 
-    def _is_allowed(self, kind: int, number: int, length: int, max_connections: int) -> bool:
+    def _is_valid_frame(self, kind: int, number: int, length: int, max_connections: int) -> bool:
         if length > CHUNK_BYTES:
             return False
         if kind == OPEN:

@@ -72,7 +72,7 @@ class Roots:
             uid, uid_lock = self._lock_free_uid()
             with uid_lock:
                 try:
-                    _hand_over(path, uid)
+                    _give_to_user(path, uid)
                     yield Root(path, uid, (root_lock, uid_lock.fileno()))
                 finally:
                     await run_shielded(self._clean(path, uid))
@@ -83,11 +83,11 @@ class Roots:
         current_key = template.compute_key()
         for folder in filter(Path.is_dir, self._cache.glob("*")):
             for path in folder.glob("*[0-9]"):
-                with suppress(BlockingIOError), _lock(path.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with suppress(BlockingIOError), _lock_file(path.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB):
                     if await self._reclaim(path):
                         removed.append(f"files in the chroot {path}")
             if folder.name != current_key:
-                with suppress(BlockingIOError), _lock(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with suppress(BlockingIOError), _lock_file(folder.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB):
                     await run(["rm", "-rf", "--", str(folder)])
                     removed.append(f"the old tools in {folder}")
         return removed
@@ -101,7 +101,7 @@ class Roots:
     async def _prepare_template(self) -> Path:
         folder = self._cache / template.compute_key()
         self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._in_use.enter_context(_lock(folder.with_suffix(".lock"), fcntl.LOCK_SH))
+        self._in_use.enter_context(_lock_file(folder.with_suffix(".lock"), fcntl.LOCK_SH))
         folder.mkdir(exist_ok=True)
         if not (folder / TEMPLATE).exists():
             log.info("copying the host's tools to %s, once", folder)
@@ -118,7 +118,7 @@ class Roots:
         with ExitStack() as stack:
             for number in itertools.filterfalse(self._lent_numbers.__contains__, itertools.count()):
                 with suppress(BlockingIOError):
-                    lock = stack.enter_context(_lock(folder / f"{number}.lock", fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    lock = stack.enter_context(_lock_file(folder / f"{number}.lock", fcntl.LOCK_EX | fcntl.LOCK_NB))
                     break
             self._lent_numbers.add(number)
             stack.callback(self._lent_numbers.remove, number)
@@ -150,7 +150,7 @@ class Roots:
 
 
 def _build_template(path: Path) -> None:
-    with _lock(path.with_suffix(".lock"), fcntl.LOCK_EX):
+    with _lock_file(path.with_suffix(".lock"), fcntl.LOCK_EX):
         if not path.exists():  # otherwise another run was faster
             partial = path.with_suffix(".new")
             shutil.rmtree(partial, ignore_errors=True)
@@ -164,7 +164,7 @@ async def _link_tree(source: Path, path: Path) -> None:
     await run(["sh", "-c", script, str(source), str(path)])
 
 
-def _hand_over(path: Path, uid: int) -> None:
+def _give_to_user(path: Path, uid: int) -> None:
     """Let the user `uid` write at the top of a clean root, and give it the folders that are its own."""
     os.chown(path, 0, uid)
     (path / SHARED_MEMORY).mkdir(exist_ok=True)
@@ -208,7 +208,8 @@ def _try_to_lock_uid(uid: int) -> socket.socket | None:
 
 
 @contextmanager
-def _lock(path: Path, kind: int) -> Iterator[int]:
+def _lock_file(path: Path, kind: int) -> Iterator[int]:
+    """Hold a `flock` on a file, which is created if it is missing, and yield its descriptor."""
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, kind)

@@ -91,7 +91,7 @@ class Store:
         with ExitStack() as in_use:
             with self._lock_store():  # so that an eviction sees which layers it needs, or has already removed them
                 folder.mkdir(exist_ok=True)
-                in_use.enter_context(_lock(folder, fcntl.LOCK_SH))
+                in_use.enter_context(_lock_folder(folder, fcntl.LOCK_SH))
                 (folder / "source").write_text(image_spec.source)
                 (folder / "entry.new").write_text(json.dumps(asdict(entry)))
                 (folder / "entry.new").replace(folder / "entry.json")
@@ -152,12 +152,13 @@ class Store:
     def _lock_store(self) -> Iterator[None]:
         self._images.mkdir(parents=True, exist_ok=True)
         self._images.chmod(0o700)  # an image has setuid programs
-        with _lock(self._images, fcntl.LOCK_EX):
+        with _lock_folder(self._images, fcntl.LOCK_EX):
             yield
 
 
 @contextmanager
-def _lock(folder: Path, kind: int) -> Iterator[None]:
+def _lock_folder(folder: Path, kind: int) -> Iterator[None]:
+    """Hold a `flock` on a folder. Raise FileNotFoundError if it is missing, as after an eviction."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, kind)
@@ -169,7 +170,7 @@ def _lock(folder: Path, kind: int) -> Iterator[None]:
 def _try_to_use(folder: Path, stack: AsyncExitStack) -> bool:
     """If an image is ready, mark it as used just now, and keep it from eviction until `stack` closes."""
     with suppress(FileNotFoundError), ExitStack() as lock:
-        lock.enter_context(_lock(folder, fcntl.LOCK_SH))
+        lock.enter_context(_lock_folder(folder, fcntl.LOCK_SH))
         if (folder / "ready").exists():
             os.utime(folder, (time.time(),) * 2)  # the file system's own clock is too coarse to order two uses
             stack.enter_context(lock.pop_all())
@@ -178,7 +179,7 @@ def _try_to_use(folder: Path, stack: AsyncExitStack) -> bool:
 
 
 def _move_if_unused(folder: Path, trash: Path) -> bool:
-    with suppress(BlockingIOError), _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with suppress(BlockingIOError), _lock_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
         folder.rename(trash / folder.name)
         return True
     return False

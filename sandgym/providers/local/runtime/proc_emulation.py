@@ -59,7 +59,7 @@ class ProcEmulation:
                 if descriptor is None:
                     response = RESPONSE.pack(call_id, 0, 0, CONTINUE)
                 else:
-                    response = RESPONSE.pack(call_id, _hand_over(listener, call_id, descriptor, flags), 0, 0)
+                    response = RESPONSE.pack(call_id, _inject_descriptor(listener, call_id, descriptor, flags), 0, 0)
             except OSError as error:
                 response = RESPONSE.pack(call_id, 0, -(error.errno or 1), 0)
             fcntl.ioctl(listener, SEND, response)
@@ -129,7 +129,7 @@ def _read_path(pid: int, address: int) -> str:
         return ""
 
 
-def _hand_over(listener: int, call_id: int, descriptor: int, flags: int) -> int:
+def _inject_descriptor(listener: int, call_id: int, descriptor: int, flags: int) -> int:
     """Move `descriptor` into the process that made a call, and return its number there."""
     try:
         request = bytearray(NEW_DESCRIPTOR.pack(call_id, 0, descriptor, 0, flags & os.O_CLOEXEC))

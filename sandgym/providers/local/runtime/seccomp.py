@@ -67,7 +67,7 @@ def protect_process_1() -> None:
         for architecture, number in calls:
             program += _rule(REFUSE, (ARCHITECTURE, architecture), (NUMBER, number), (pid_offset, 1))
     code = _assemble([*program, *_rule(ALLOW)])
-    linux.call("prctl", PR_SET_SECCOMP, MODE_FILTER, _describe(code), 0, 0)
+    linux.call("prctl", PR_SET_SECCOMP, MODE_FILTER, _pack_sock_fprog(code), 0, 0)
 
 
 def confine_to_chroot(*, allows_unix_sockets: bool) -> int:
@@ -96,7 +96,7 @@ def confine_to_chroot(*, allows_unix_sockets: bool) -> int:
     for number in SHARED_STATE_CALLS[linux.MACHINE]:
         program += _rule(REFUSE, (NUMBER, number))
     code = _assemble([*program, *_rule(ALLOW)])
-    return linux.call("syscall", calls["seccomp"], SET_MODE_FILTER, NEW_LISTENER, _describe(code))
+    return linux.call("syscall", calls["seccomp"], SET_MODE_FILTER, NEW_LISTENER, _pack_sock_fprog(code))
 
 
 def _rule(verdict: int, *conditions: tuple[int, ...]) -> Iterator[Instruction]:
@@ -114,6 +114,6 @@ def _assemble(program: Iterable[Instruction]) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(code, len(code))
 
 
-def _describe(code: ctypes.Array[ctypes.c_char]) -> bytes:
+def _pack_sock_fprog(code: ctypes.Array[ctypes.c_char]) -> bytes:
     """Return the kernel's sock_fprog for `code`, which must outlive its use."""
     return struct.pack("HP", len(code) // 8, ctypes.addressof(code))

@@ -115,7 +115,7 @@ class Supervisor:
         if entrypoint:
             self._start_entrypoint(entrypoint)
         if entrypoint is not None:
-            self._prove_shell()
+            self._start_first_shell()
 
     def become(self, user: str) -> None:
         """Replace the shell with a fresh one for `user`, or for the image's user."""
@@ -164,11 +164,11 @@ class Supervisor:
     def forget_shell(self) -> None:
         """Note that the shell has ended."""
         if self._shell:
-            self._send_no_more()
+            self._stop_sending_to_shell()
             os.close(self._shell_input)
             self._shell = 0
 
-    def _prove_shell(self) -> None:
+    def _start_first_shell(self) -> None:
         """Start the first shell, and raise ValueError unless it answers. Later, such a failure is the agent's doing."""
         self._give_to_shell(self._start_shell() + REPORT_READY, START_SECONDS)
         if not self._shell or self._command_status != 0:
@@ -310,9 +310,9 @@ class Supervisor:
         except BrokenPipeError:
             self._unsent = memoryview(b"")
         if not self._unsent:
-            self._send_no_more()
+            self._stop_sending_to_shell()
 
-    def _send_no_more(self) -> None:
+    def _stop_sending_to_shell(self) -> None:
         self._unsent = memoryview(b"")
         with suppress(KeyError):
             self._poller.unregister(self._shell_input)
