@@ -49,7 +49,7 @@ async def wait_until(condition, seconds=30):
 
 
 class ConfinementContract(ContractBase):
-    """Tests that the provider enforces each limit and network mode that it declares."""
+    """Tests that the provider isolates and ends its sandboxes, and enforces each limit that it declares."""
 
     async def test_the_agent_is_root_and_keeps_files_where_it_likes(self, provider):
         command = "id -u; for d in . /root /tmp /new; do mkdir -p $d && echo kept >$d/f && cat $d/f; done"

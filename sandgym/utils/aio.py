@@ -20,7 +20,7 @@ async def run_shielded(work: Awaitable[T]) -> T:
 
 
 async def run_until_first(*works: Awaitable[T]) -> T:
-    """Run `works` at once, and end as the first of them to end does. The rest are cancelled."""
+    """Run `works` at once, and return or raise what the first to finish does. The rest are cancelled."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

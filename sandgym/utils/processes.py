@@ -84,7 +84,10 @@ async def stop_gracefully(process: Process, seconds: float) -> None:
 async def run(
     argv: Sequence[str], stdin: str = "", cwd: Path | None = None, *, env: Mapping[str, str] | None = None
 ) -> str:
-    """Run a program, and return its stdout. If it fails, a ProviderError has its last lines of output."""
+    """Run a program, and return its stdout.
+
+    Raises CommandError, with its last lines of output, if it fails, and a plain ProviderError if it cannot start.
+    """
     try:
         async with spawn(argv, env=env, cwd=cwd) as process:
             out, err = await process.communicate((stdin or "\n").encode())

@@ -32,7 +32,7 @@ def register_host_value(value: str) -> None:
 
 
 def mask_host_values(text: str) -> str:
-    """Mask those values in a text that the agent never printed, such as a file's."""
+    """Mask the values given to `register_host_value` in a text that the agent never printed, such as a file's."""
     for value in sorted(_host_values, key=len, reverse=True):
         text = text.replace(value, MASK)
     return text

@@ -28,7 +28,10 @@ class UnexpectedExit(Exception):
 
 @contextmanager
 def containing_exits() -> Iterator[None]:
-    """Turn those two into ordinary exceptions. Left alone, either would end the run, or a worker, without a word."""
+    """Turn SystemExit, and a CancelledError that was not meant for this task, into UnexpectedExit.
+
+    Left alone, either would end the run, or a worker, without a word.
+    """
     try:
         yield
     except SystemExit as error:

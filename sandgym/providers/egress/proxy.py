@@ -114,6 +114,7 @@ class EgressProxy:
         return self._is_public or is_allowed(host, self._allowed_hosts)
 
     def _refuse(self, host: str, port: int, reason: str) -> Refusal:
+        """Add `host:port` to the sandbox's refused hosts, and return the Refusal to answer with."""
         place = f"{host!a:.255}".strip("'\"") + f":{port}"
         if place not in self._refused_hosts and len(self._refused_hosts) < MAX_RECORDED_HOSTS:
             self._refused_hosts.append(place)

@@ -23,7 +23,7 @@ from sandgym.providers.shell.clipping import ClippedBuffer
 from sandgym.utils.aio import run_shielded
 
 VERBS = re.sub(r"(?m)^ *#.*\n", "", Path(__file__).with_name("verbs.sh").read_text())
-# Most such files stop early unless bash is interactive, so one that is passes on what they export and define.
+# Most ~/.bashrc files stop early unless bash is interactive. So an interactive bash reads it, and prints what it set.
 READ_BASHRC = (
     """[[ -f ~/.bashrc ]] && eval "$(timeout -s KILL 30 "$BASH" +m -ic '{ declare -px; declare -f; } >&9' """
     """9>&1 </dev/null &>/dev/null)\""""

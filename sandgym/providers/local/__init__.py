@@ -1,1 +1,1 @@
-"""Sandboxes on this machine, with bubblewrap and no daemon."""
+"""Sandboxes on this machine, in Linux namespaces or a chroot, with no daemon."""

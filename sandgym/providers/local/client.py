@@ -24,7 +24,7 @@ class CallError(OSError):
 
 
 class Client:
-    """Our end of one socket. Calls may overlap. No agent can end the process at the other end."""
+    """Calls one process of the runtime over its socket. Calls may overlap. No agent can end that process."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)

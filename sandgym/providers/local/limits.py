@@ -14,7 +14,7 @@ from sandgym.providers.local.host import HostInfo
 
 @dataclass(frozen=True)
 class Limits:
-    """What a supervisor applies to each program that it starts."""
+    """The cgroups and resource limits that a supervisor applies to each program that it starts."""
 
     cgroup: Cgroup
     rlimits: Mapping[int, int]

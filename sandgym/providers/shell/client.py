@@ -61,7 +61,7 @@ class Connection:
         self._stderr = Channel(stderr)
         self._classify_failure = classify_failure
         self.role = AGENT_ROLE
-        """That of the last request."""
+        """The role that sent the last request."""
         self.agent_user: str | None = None
         """The user that the agent's shell has become, or None for the image's."""
         self._lock = asyncio.Lock()

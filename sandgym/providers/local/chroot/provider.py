@@ -143,7 +143,7 @@ class RoleSwitch:
 
 @dataclass(frozen=True)
 class RoleShell:
-    """The Shell of one role."""
+    """The Shell of one role. Each call first takes over the sandbox's one supervisor for that role."""
 
     switch: RoleSwitch
     workdir: str

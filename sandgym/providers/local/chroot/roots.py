@@ -93,7 +93,7 @@ class Roots:
         return removed
 
     async def close(self) -> None:
-        """Let a sweep remove the template, once it is out of date."""
+        """Release the lock on the template, so that a sweep can remove it once it is out of date."""
         await self._prepared.close()
         self._prepared = Once[Path]()
         self._in_use.close()

@@ -29,7 +29,7 @@ class Scratch:
         self.host = host
         self.path = cache_home() / "sandgym/scratch"
         self.launcher = NamespaceLauncher(host, self._list_launcher_folders)
-        """Its inits see the scratch folders, and the folder `layers`."""
+        """Starts inits that see the scratch folders, and the folder `layers`."""
         self._layers = layers
 
     @asynccontextmanager

@@ -62,7 +62,7 @@ class ChrootSupervisor(Supervisor):
     """A supervisor in a chroot. The agent and the graders take turns under it."""
 
     def serve_chroot(self, root: str, uid: int, init_link: socket.socket) -> None:
-        """Serve calls for the sandbox in `root`, and then kill its processes, in case that the init was killed."""
+        """Serve calls for the sandbox in `root`, and then kill its processes, in case the init was killed."""
         self._root = root
         self._uid = uid
         self._init_link = init_link

@@ -17,7 +17,7 @@ class Programs:
 
     def __init__(self, env: dict[str, str], rlimits: dict[int, int], cgroup_files: Sequence[int], errors: int) -> None:
         self.user: User | None = None
-        """None is the sandbox's root."""
+        """The user that programs run as, or None for the sandbox's root."""
         self._env = env
         self._rlimits = rlimits
         self._cgroup_files = cgroup_files

@@ -21,7 +21,7 @@ from sandgym.providers.local.runtime.users import User
 from sandgym.providers.shell.clipping import IDLE_LIMIT, ClippedBuffer
 
 TIMED_OUT = 124
-ROOT_USERS = "", "0", "root", "0:0", "root:root"
+ROOT_USERS = "", "0", "root", "0:0", "root:root"  # as in providers/base.py, which is too heavy to import here
 FIONREAD = 0x4004667F if linux.MACHINE == "ppc64le" else 0x541B
 ENTRYPOINT_SECONDS = 5
 ENTRYPOINT_MARK = "/dev/shm/.up"
@@ -101,7 +101,10 @@ class Supervisor:
     def boot(
         self, workdir: str, env: dict[str, str], user: str, rlimits: dict[int, int], entrypoint: list[str] | None
     ) -> None:
-        """Prepare the sandbox and start its entrypoint. That is None for a grader, which must not read ~/.bashrc."""
+        """Prepare the sandbox, and start the image's entrypoint and the first shell.
+
+        `entrypoint` is None for a grader, whose shell starts with its first command and must not read ~/.bashrc.
+        """
         self._programs = Programs(env, rlimits, self._cgroup_files, self._output_writer)
         self._image_user = user
         self._reads_bashrc = entrypoint is not None

@@ -32,14 +32,14 @@ def encode(message: "Any", descriptors: Sequence[int] = ()) -> tuple[bytes, list
 
 
 class Endpoint:
-    """One end of such a socket."""
+    """One end of a Unix socket that carries calls. It frames messages, and answers requests."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._data = bytearray()
         self._descriptors = array.array("i")
         self.requests: list[tuple[Any, list[int]]] = []
-        """Those that have been read, and not yet answered."""
+        """The requests that have been read and not yet answered, each with its descriptors."""
 
     def receive(self) -> "list[tuple[Any, list[int]]]":
         """Read once, and return the messages that this completes, each with its descriptors. May raise EOFError."""
