@@ -80,7 +80,7 @@ class StoredEpisodes:
             if reason and self._config.demonstrations.replay is not False:
                 reasons[offset] = reason
             candidates[task.id][offset] = replace(
-                episode, trajectory=Trajectory(), turns=(), instructions=(), patch=None, grader_output=""
+                episode, trajectory=Trajectory(), turns=(), instructions=(), patch=None, diff=None, grader_output=""
             )
 
         for task_id, summaries in sorted(candidates.items()):

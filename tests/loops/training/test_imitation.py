@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,9 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 import sandgym
-from sandgym import ConfigError, RunError, Task
+from sandgym import ConfigError, RunError, RunFolder, Task
+from sandgym.loops.config import load_config
+from sandgym.loops.rollout.stored_episodes import StoredEpisodes
 
 SOLVE = "sed -i s/Helo/Hello/ greet.sh"
 NO_SANDBOXES = {"eval": {"enabled": False}, "provider": "docker"}  # no engine can be reached in these tests
@@ -124,6 +128,23 @@ def test_dpo_needs_episodes_that_differ_on_one_task(tiny_folder):
     sandgym.run(config=config, split="train", count=8, out="stock")
     with pytest.raises(ConfigError, match=r"no two episodes with different rewards.*-n 8"):
         sandgym.train(config, algorithm="dpo", demonstrations="stock")
+
+
+def test_the_diffs_of_stored_episodes_stay_on_disk_until_they_are_drawn():
+    [episode] = sandgym.run("hello", agent="oracle", out="stock")
+    diff = "+" * 2**20
+    for member in range(1, 9):
+        RunFolder.open("stock").add_episode(replace(episode, id=f"{episode.group}-{member}", diff=diff))
+    config = load_config(None, {"tasks": "hello", "algorithm": "sft", "demonstrations": "stock"})
+    tasks = config.task_set()
+    tracemalloc.start()
+    try:
+        stored = StoredEpisodes(config, tasks)
+        held_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held_bytes < 4 * len(diff)
+    assert any(stored.choose(episode.task, draw)[0].diff == diff for draw in range(8))
 
 
 def test_a_task_whose_files_have_changed_is_replayed_and_graded_anew(tiny_folder):
