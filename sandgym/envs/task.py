@@ -93,6 +93,9 @@ class Verifier:
     has_tests: bool = False
     """Whether its image already holds /tests. Only the loader of task folders reads this."""
 
+    def __post_init__(self) -> None:
+        _check_files(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CoPlayer:
@@ -239,7 +242,7 @@ def _refuse_sandbox_fields(task: Task) -> None:
             raise ValueError(f"an answer_only Task has one reply and no sandbox, so it takes no {name}")
 
 
-def _check_files(owner: Script | Step | Task) -> None:
+def _check_files(owner: Script | Verifier | Step | Task) -> None:
     """Validate `owner.files`, and turn a folder's name into a Path."""
     files: object = owner.files
     if isinstance(files, str):

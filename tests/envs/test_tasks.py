@@ -166,11 +166,20 @@ def test_the_look_first_kind_does_not_name_its_answer_and_punishes_guessing():
         (lambda: make_task(sandbox={"memory_mb": 1}), "SandboxSpec"),
         (lambda: make_task(files="missing"), "not a folder"),
         (lambda: make_task(files={"a": 1}), "text or bytes"),
+        (lambda: sandgym.Verifier(files="missing"), "not a folder"),
     ],
 )
 def test_a_task_made_wrongly_is_refused(make, named):
     with pytest.raises(ValueError, match=named):
         make()
+
+
+def test_a_verifier_takes_a_folder_by_its_name(tmp_path):
+    async def grade(agent_shell, verifier_shell):
+        return await verifier_shell.download("answer") == b"42"
+
+    verifier = sandgym.Verifier(files=str(write_files(tmp_path / "given", {"answer": "42"})))
+    assert rewards(Task(steps=(make_step(grade, verifier=verifier),)), "nop") == [1]
 
 
 @pytest.mark.parametrize("name", ["tests/test.sh", "tests", "instruction.md", "task.toml", "environment", "solution"])
