@@ -115,6 +115,11 @@ def test_verdicts_are_told_apart_and_the_good_ones_listed(tmp_path):
     assert [task.id for task in load("lists/good.yaml").fixed] == ["good"]
 
 
+def test_zero_episodes_for_each_task_is_refused():
+    result = cli_in_process("tasks", "check", "hello", "-n", "0")
+    assert result.returncode == 2 and "per_task" in result.stderr
+
+
 def test_a_flaky_solution_is_broken(tmp_path):
     [verdict] = check(write_task(tmp_path / "t", solution="((RANDOM % 2)) && touch done"), repeats=24)
     assert verdict.status == "broken" and "in turn" in verdict.problems[0]

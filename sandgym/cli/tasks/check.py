@@ -64,7 +64,8 @@ def verify_tasks(
 
     if keep and (keep.suffix not in (".yaml", ".yml") or keep.exists() or not keep.parent.is_dir()):
         raise ConfigError(f"--keep: {keep} must be a new .yaml file in a folder that exists")
-    flags = {"provider": provider, "model": model, "per_task": per_task or 4, "concurrency": concurrency}
+    per_task = 4 if per_task is None else per_task
+    flags = {"provider": provider, "model": model, "per_task": per_task, "concurrency": concurrency}
     settings = build_config(config, tasks, flags)
     model_on_command_line = model or any(argument.startswith("model=") for argument in tasks)
     if not model_on_command_line:
