@@ -253,7 +253,7 @@ class Env:
         """Read the working directory before the agent begins a step, for `describe_changes`."""
         if not self.capabilities.streams or self._turns_to_replay:
             return
-        predicted = predict_workdir(self.task) if self.step_number == 0 else None
+        predicted = await predict_workdir(self.task) if self.step_number == 0 else None
         self._starting_files = await read_workdir(self.sandbox) if predicted is None else predicted
 
     async def describe_changes(self) -> str | None:

@@ -36,14 +36,21 @@ printf '\0end'
 FileContents = Mapping[str, bytes]
 
 
-def predict_workdir(task: Task) -> FileContents | None:
+async def predict_workdir(task: Task) -> FileContents | None:
     """Return what `read_workdir` would at a task's start, if its own files tell, which saves a reading."""
     step = task.steps[0]
     if task.sandbox.has_image or task.sandbox.workdir or task.healthcheck or step.setup or step.healthcheck:
         return None
+    if isinstance(task.files, Path) or isinstance(step.files, Path):
+        return await asyncio.to_thread(_read_given_files, task.files, step.files)
+    return _read_given_files(task.files, step.files)
+
+
+def _read_given_files(task_files: Files, step_files: Files) -> FileContents | None:
+    """Read the files that are uploaded. Returns None if `read_workdir` might skip one, or give up on them all."""
     contents: dict[str, bytes] = {}
     size = 0
-    for name, data in chain(_list_given_files(task.files), _list_given_files(step.files)):
+    for name, data in chain(_list_given_files(task_files), _list_given_files(step_files)):
         path = PurePosixPath(name)
         is_skipped = any(fnmatch(part, pattern) for part in path.parts for pattern in SKIPPED_FOLDERS)
         if data is None or len(data) > MAX_FILE_KB * 2**10 or is_skipped or size > MAX_BYTES // 2:
