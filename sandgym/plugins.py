@@ -150,7 +150,7 @@ def load_function(choice: Choice, key: str, optional_parameter: str) -> tuple[Ca
     options = choice.model_extra or {}
     try:
         target = load(choice.name)
-        function = target(**options) if inspect.isclass(target) else partial(target, **options)
+        function: Any = target(**options) if inspect.isclass(target) else partial(target, **options)
         signature = inspect.signature(function)
         takes_parameter = optional_parameter in signature.parameters and optional_parameter not in options
         signature.bind(None, **({optional_parameter: None} if takes_parameter else {}))
