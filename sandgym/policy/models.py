@@ -109,7 +109,7 @@ def _load_weights(name: str, dtype: torch.dtype) -> Model:
     if getattr(hf_config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # some releases of transformers drop the cap under SDPA
     model = _from_pretrained(AutoModelForCausalLM, name, dtype=dtype, **options)
-    if needs_rounding(hf_config, dtype):
+    if needs_rounding(hf_config, dtype):  # the first load gave each tensor its dtype, but rounded to the nearest
         _copy_rounded(_from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, **options), model)
     return model
 

@@ -102,6 +102,7 @@ def span_advantages(episodes: Sequence[Episode], estimator: str) -> dict[BranchS
 def _advantages_below(
     episodes: Sequence[Episode], depth: int, parent_advantage: float, estimator: str
 ) -> Iterator[tuple[BranchSpan, float]]:
+    """Yield each span of `episodes` from `depth` down, with its advantage."""
     subtrees = _split_at(episodes, depth)
     if len(subtrees) == 1:  # its siblings aborted, so it counts as part of its parent
         advantages = [parent_advantage]

@@ -283,7 +283,7 @@ class TrainConfig(Settings):
         return algorithm(self)
 
     def copy_for_ranks(self) -> Self:
-        """Copy it without the Python objects that a learner has no use for, and that may not pickle."""
+        """Return the config to send to ranks. A subclass leaves out its Python objects, which may not pickle."""
         return self
 
     @property

@@ -111,6 +111,7 @@ class LocalLearner:
     def _train(
         self, groups: Sequence[Group], algorithm: Algorithm, version: int, check_gap: GapCheck, audit: Path | None
     ) -> dict[str, float]:
+        """Build the batch, score it, and take an optimizer step on each of its mini-batches."""
         config = self._config.learner
         sequences = [
             replace(sequence, group=number)

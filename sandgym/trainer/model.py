@@ -152,6 +152,7 @@ class PolicyModel:
         return float((shares * sizes).sum() / sizes.sum())
 
     def _prepare_parameters(self) -> None:
+        """Ready the parameters for training, before their masters are made. A sharded model shards them here."""
         embedding = self.module.get_input_embeddings()
         if embedding.weight is self.module.get_output_embeddings().weight:
             # Its few rows are then added to the output layer's gradient, and each pass saves a table of zeros.

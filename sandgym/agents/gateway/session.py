@@ -32,23 +32,23 @@ class Session:
         self._env = env
         self._chat = chat
         self._sent_replies = SentReplies()
-        self._ending: Exception | None = None
+        self._final_error: Exception | None = None
         self._has_ended = asyncio.Event()
         self._in_flight = 0
         self._idle_since = time.monotonic()
         self._abandoned_count = 0
-        self._seconds_waited_in_vain = 0.0  # the longest, of the requests abandoned since the last reply
+        self._longest_abandoned_wait = 0.0  # in seconds, of the requests abandoned since the last reply
 
     def check_key(self, key: str) -> None:
         """Raise GatewayError unless `key` is this episode's, and the episode goes on."""
-        if self._ending or not secrets.compare_digest(key.encode(errors="replace"), self.secret.encode()):
+        if self._final_error or not secrets.compare_digest(key.encode(errors="replace"), self.secret.encode()):
             raise GatewayError("this key is not that of a running episode", 401, "invalid_api_key")
 
     async def raise_when_ended(self) -> NoReturn:
         """Wait for the error that ends the episode, however the program handles the response that reports it."""
         await self._has_ended.wait()
-        assert self._ending
-        raise self._ending
+        assert self._final_error
+        raise self._final_error
 
     async def raise_when_idle(self, seconds: float) -> NoReturn:
         """End the episode once the program has gone for `seconds` with no request in flight."""
@@ -64,7 +64,7 @@ class Session:
 
         A slow engine is not the policy's fault, so that episode must not get a reward.
         """
-        waited = self._seconds_waited_in_vain
+        waited = self._longest_abandoned_wait
         if waited > CLIENT_TIMEOUT_SECONDS:
             raise EngineError(
                 f"the agent's program gave up after waiting {waited:.0f} s for a reply; raise its timeout"
@@ -100,14 +100,14 @@ class Session:
             reply = await self._chat.complete(self._restore_history(request), request.tools, request.options)
         except asyncio.CancelledError:
             self._abandoned_count += 1
-            self._seconds_waited_in_vain = max(self._seconds_waited_in_vain, time.monotonic() - start_time)
+            self._longest_abandoned_wait = max(self._longest_abandoned_wait, time.monotonic() - start_time)
             raise
         finally:
             self._in_flight -= 1
             self._idle_since = time.monotonic()
         self.overflowed = False
         self._abandoned_count = 0
-        self._seconds_waited_in_vain = 0
+        self._longest_abandoned_wait = 0
         turn_number = len(self._env.turns)
         self._env.record(Turn(reply.text, "", None))
         return self._sent_replies.label(reply, turn_number)
@@ -125,5 +125,5 @@ class Session:
         return GatewayError(message, code=CONTEXT_OVERFLOW)
 
     def _end(self, error: Exception) -> None:
-        self._ending = self._ending or error
+        self._final_error = self._final_error or error
         self._has_ended.set()

@@ -46,7 +46,10 @@ class _McpTool:
         return env.note(clip_text(result, env.limits.observation_bytes), describe_call(call))
 
     async def _call(self, env: Env, arguments_json: str) -> str:
-        """Return what the model is shown. It may have broken a server of the task's own, but not a remote one."""
+        """Call the tool, and return its result or its error as text for the model.
+
+        The model may have broken a server of the task's own, but not a remote one, whose outage raises ProviderError.
+        """
         try:
             arguments = json.loads(arguments_json)
         except (ValueError, RecursionError):

@@ -16,16 +16,16 @@ from sandgym.policy.rendering.reasoning import REASONING_MARKERS, find_open_mark
 from sandgym.policy.rendering.template import SENTINEL, Template
 from sandgym.records import Message
 
-REASONING = f"{SENTINEL}reasoning"  # which stands for it while the template renders
+PLACEHOLDER = f"{SENTINEL}reasoning"  # stands for the reasoning while the template renders
 
 
 def encode_reply(template: Template, reply: Message, reasoning: str, *, is_finished: bool) -> tuple[int, ...]:
-    """Encode an assistant's message. One that is not finished gets no stop token, nor an end to its reasoning alone."""
+    """Encode an assistant's message. An unfinished one has no stop token, and with no answer ends in mid-thought."""
     text = _write_with_reasoning(template, reply) if reasoning else _write_without_reasoning(template, reply)
     if not (is_finished or reply.content or reply.tool_calls):
-        text = text[: text.index(REASONING) + len(REASONING)] if REASONING in text else ""
+        text = text[: text.index(PLACEHOLDER) + len(PLACEHOLDER)] if PLACEHOLDER in text else ""
     [escaped] = template.escape_messages([Message("assistant", reasoning)])
-    ids = template.encode_escaped(text.replace(REASONING, escaped["content"])).ids
+    ids = template.encode_escaped(text.replace(PLACEHOLDER, escaped["content"])).ids
 
     stop = template.stop_with_tools if reply.tool_calls else template.stop
     end = next((index for index, token in enumerate(ids) if token in stop), len(ids))
@@ -48,18 +48,18 @@ def _write_without_reasoning(template: Template, reply: Message) -> str:
 
 
 def _write_with_reasoning(template: Template, reply: Message) -> str:
-    """Write the reply with `REASONING` where its reasoning goes, unless the prompt turns reasoning off."""
+    """Write the reply with `PLACEHOLDER` where its reasoning goes, unless the prompt turns reasoning off."""
     prompt, conversation = _render(template, reply, "")
     if prompt.rstrip().endswith(tuple(REASONING_MARKERS.values())):
         return _write_without_reasoning(template, reply)
 
-    attempts = [(reply, REASONING)]
+    attempts = [(reply, PLACEHOLDER)]
     if reply.tool_calls and reply.content:  # gpt-oss has only its reasoning for text beside a call
-        attempts.append((replace(reply, content=""), f"{REASONING}\n\n{reply.content}"))
+        attempts.append((replace(reply, content=""), f"{PLACEHOLDER}\n\n{reply.content}"))
     for message, reasoning in attempts:
         with suppress(TemplateError):
             _, with_reasoning = _render(template, message, reasoning)
-            if with_reasoning.startswith(prompt) and REASONING in with_reasoning:
+            if with_reasoning.startswith(prompt) and PLACEHOLDER in with_reasoning:
                 return with_reasoning.removeprefix(prompt)
 
     # The template does not show this reply's reasoning in a history, or has no format for it.
@@ -68,7 +68,7 @@ def _write_with_reasoning(template: Template, reply: Message) -> str:
     marker = open_marker or next((marker for marker in REASONING_MARKERS if marker in source), "<think>")
     opening = "" if open_marker else f"{marker}\n"
     closing = REASONING_MARKERS[marker] + ("\n\n" if marker == "<think>" else "")
-    return f"{opening}{REASONING}\n{closing}{template.extract_answer(prompt, conversation)}"
+    return f"{opening}{PLACEHOLDER}\n{closing}{template.extract_answer(prompt, conversation)}"
 
 
 def _choose_stop_token(template: Template, reply: Message) -> int:

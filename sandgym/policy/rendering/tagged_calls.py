@@ -17,7 +17,10 @@ from sandgym.records import ToolSpec
 
 @dataclass(frozen=True)
 class TaggedParser:
-    """After <tool_call> come a `head` with the tool's name, any `argument`s with a key and a value, and a `tail`."""
+    """Reads tagged calls by three patterns.
+
+    After <tool_call> come a `head` with the tool's name, any `argument`s with a key and a value, and a `tail`.
+    """
 
     name: str
     stop_tokens: Sequence[str]
@@ -38,7 +41,7 @@ class TaggedParser:
             position = head.end()
             while argument := self.argument.match(text, position):
                 key, value = argument.groups()
-                arguments[key] = _convert(value, _find_schema(tools, head[1], key))
+                arguments[key] = _parse_value(value, _find_schema(tools, head[1], key))
                 position = argument.end()
             tail = self.tail.match(text, position)
             if not tail:
@@ -77,7 +80,7 @@ def _find_schema(tools: Sequence[ToolSpec], name: str, key: str) -> Any:
     return None
 
 
-def _convert(text: str, schema: Any) -> Any:
+def _parse_value(text: str, schema: Any) -> Any:
     """Read a value as its parameter's type. Templates write other types than strings as JSON, or as Python prints."""
     if not isinstance(schema, dict):
         return text

@@ -70,7 +70,7 @@ class DPO(Algorithm):
         return [TrainingSequence(episode.trajectory, self._get_reward(episode)) for episode in episodes]
 
     def prepare_update(self, tokens: TokenData, logprobs: Tensor) -> TokenData:
-        pairs = self._compare(tokens, logprobs)
+        pairs = self._build_pairs(tokens, logprobs)
         slopes = self.config.dpo.effective_beta * (-pairs.margins).sigmoid() * pairs.shares
         advantages = slopes.sum(1) - slopes.sum(0)
         if self.config.dpo.length_normalize:
@@ -92,7 +92,7 @@ class DPO(Algorithm):
 
     def batch_metrics(self, tokens: TokenData) -> dict[str, float]:
         """Compute the pairs' mean margin, and the share of them with a positive one, from before the update."""
-        pairs = self._compare(tokens, tokens.old_logprobs)
+        pairs = self._build_pairs(tokens, tokens.old_logprobs)
         weights = pairs.shares / pairs.shares.sum()
         return {
             "dpo_pairs": int(pairs.shares.count_nonzero()),
@@ -103,7 +103,8 @@ class DPO(Algorithm):
     def _get_reward(self, episode: Episode) -> float:
         return float(getattr(episode, self.config.dpo.rank_by))
 
-    def _compare(self, tokens: TokenData, logprobs: Tensor) -> _Pairs:
+    def _build_pairs(self, tokens: TokenData, logprobs: Tensor) -> _Pairs:
+        """Find the batch's preference pairs, and compute their margins under `logprobs` [tokens]."""
         assert tokens.reference_logprobs is not None
         _, sequence_of_token, lengths = tokens.sequence.unique_consecutive(return_inverse=True, return_counts=True)
         log_ratios = (logprobs - tokens.reference_logprobs).double()

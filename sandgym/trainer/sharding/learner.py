@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import cloudpickle
 from torch import Tensor
@@ -92,6 +92,7 @@ class ShardedLearner:
         self.run(lambda learner: learner.load(path, parts))
 
     def _send(self, payloads: Sequence[bytes]) -> list[Any]:
+        """Send each rank its call, and list the results. An error that all ranks share is raised, and they live on."""
         with self._one_call_at_a_time:
             if self._failure:
                 raise RunError(self._failure)
@@ -99,7 +100,7 @@ class ShardedLearner:
             replies = self._wait_for_replies(calls)
             errors = {repr(reply.error) if reply else None for reply in replies}
             if None in errors or len(errors) > 1:  # they are no longer in step
-                self._end_all(calls, replies)
+                self._kill_ranks_and_raise(calls, replies)
             first = replies[0]
             assert first
             self.partially_updated = first.partially_updated
@@ -120,7 +121,7 @@ class ShardedLearner:
             replies |= {call: None if call.exception() else pickle.loads(call.result()) for call in done}
         return [replies.get(call) for call in calls]
 
-    def _end_all(self, calls: Sequence[Future[bytes]], replies: Sequence[RankReply | None]) -> None:
+    def _kill_ranks_and_raise(self, calls: Sequence[Future[bytes]], replies: Sequence[RankReply | None]) -> NoReturn:
         """Kill the ranks, and raise RunError. One that died comes first, as the others only report its absence."""
         deaths = []
         failures = []

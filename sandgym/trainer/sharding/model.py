@@ -19,28 +19,30 @@ from sandgym.trainer.sharding.passes import ShardedLogprobForward, ShardedOutput
 
 
 class ShardedMasters(MasterWeights):
-    """The shards themselves are the float32 masters, and FSDP rounds those that are `rounded` as it gathers them."""
+    """Master weights that are the float32 shards themselves. FSDP rounds them to `compute_dtypes` as it gathers."""
 
-    def __init__(self, parameters: dict[str, Parameter], rounded: dict[str, torch.dtype], ranks: ProcessGroup) -> None:
+    def __init__(
+        self, parameters: dict[str, Parameter], compute_dtypes: dict[str, torch.dtype], ranks: ProcessGroup
+    ) -> None:
         super().__init__(parameters)
-        self._rounded = rounded
+        self._compute_dtypes = compute_dtypes
         self._ranks = ranks
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: self.parameters[name].detach() for name in self._rounded}
+        return {name: self.parameters[name].detach() for name in self._compute_dtypes}
 
     @torch.no_grad()
     def restore(self, name: str, master: Tensor) -> None:
-        if name not in self._rounded:
+        if name not in self._compute_dtypes:
             return
         parameter = self.parameters[name]
-        dtype = self._rounded[name]
+        dtype = self._compute_dtypes[name]
         if torch.equal(master.to(dtype), self._ranks.gather(parameter).to("cpu", dtype)):
             parameter.copy_(self._ranks.split_like(master, parameter))
 
 
 class ShardedPolicyModel(PolicyModel):
-    """`load_whole` loads the model on the CPU, from where each rank takes its shards."""
+    """A `PolicyModel` that holds one rank's shards, taken from the model that `load_whole` loads on the CPU."""
 
     ranks: ProcessGroup
     output_layer_class = ShardedOutputLayer
@@ -50,7 +52,7 @@ class ShardedPolicyModel(PolicyModel):
     ) -> None:
         self.ranks = ranks
         self._load_whole = load_whole
-        self._rounded: dict[str, torch.dtype] = {}  # the trained weights that compute in 16 bits
+        self._compute_dtypes: dict[str, torch.dtype] = {}  # of the trained weights that compute in 16 bits
         super().__init__(load_whole(), lora, seed)
 
     def make_forward(self, module: Model, budget: int, *, always_checkpoint: bool = False) -> LogprobForward:
@@ -58,17 +60,20 @@ class ShardedPolicyModel(PolicyModel):
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().tensors():
-            yield name, tensor.to(self._rounded.get(name, tensor.dtype))
+            yield name, tensor.to(self._compute_dtypes.get(name, tensor.dtype))
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         stored = load_model(str(folder), self.dtype, torch.device("cpu")).state_dict()
-        own = self.module.state_dict(keep_vars=True)
-        if {name: tensor.shape for name, tensor in own.items()} != {name: t.shape for name, t in stored.items()}:
+        shards = self.module.state_dict(keep_vars=True)
+        if {name: tensor.shape for name, tensor in shards.items()} != {name: t.shape for name, t in stored.items()}:
             raise RuntimeError("it is of another model")
-        tensors = {id(tensor): (name, tensor) for name, tensor in reversed(own.items())}  # a tied one by its first name
+        # A tied tensor goes by its first name.
+        tensors = {id(tensor): (name, tensor) for name, tensor in reversed(shards.items())}
         for name, tensor in tensors.values():
-            whole = dither(stored[name], self._rounded[name], name) if name in self._rounded else stored[name]
+            whole = stored[name]
+            if name in self._compute_dtypes:
+                whole = dither(whole, self._compute_dtypes[name], name)
             tensor.copy_(self.ranks.split_like(whole, tensor))
 
     def copy_frozen(self) -> Model:
@@ -87,13 +92,13 @@ class ShardedPolicyModel(PolicyModel):
     def _prepare_parameters(self) -> None:
         for name, parameter in self.module.named_parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
-                self._rounded[unwrapped_name(name)] = parameter.dtype
+                self._compute_dtypes[unwrapped_name(name)] = parameter.dtype
                 parameter.data = dither(parameter.data, parameter.dtype, unwrapped_name(name))
-        self.ranks.shard(self.module, compute_dtype=self.dtype if self._rounded else None)
+        self.ranks.shard(self.module, compute_dtype=self.dtype if self._compute_dtypes else None)
 
     def _make_masters(self) -> MasterWeights:
-        return ShardedMasters(self._trained, self._rounded, self.ranks)
+        return ShardedMasters(self._trained, self._compute_dtypes, self.ranks)
 
     def _sample_weights(self) -> list[Tensor]:
         samples = zip(self._trained, super()._sample_weights(), strict=True)
-        return [sample.to(self._rounded.get(name, sample.dtype)) for name, sample in samples]
+        return [sample.to(self._compute_dtypes.get(name, sample.dtype)) for name, sample in samples]

@@ -1,7 +1,4 @@
-"""What runs in a rank's process: it takes pickled calls from the training loop, and applies them to its learner.
-
-As a program, it serves the connection whose descriptor is its argument, and exits when its stdin closes.
-"""
+"""What runs in a rank's process: it takes pickled calls from the training loop, and applies them to its learner."""
 
 import logging
 import os
@@ -88,7 +85,7 @@ class Rank:
 
 
 def serve(descriptor: int) -> None:
-    """Answer calls until the training loop's process ends. That may come in the middle of a collective."""
+    """Answer calls on the connection at `descriptor`, and exit when stdin closes, even in mid-collective."""
 
     def exit_with_owner() -> None:
         sys.stdin.buffer.read()

@@ -52,7 +52,7 @@ class HistoryItem(BaseModel, ABC):
 
     @abstractmethod
     def to_messages(self) -> Iterable[Message]:
-        """Convert it."""
+        """Convert the entry to the messages that it stands for."""
 
 
 class HistoryReader:
@@ -138,7 +138,11 @@ def parse_body(model: type[Body], body: bytes) -> Body:
 
 
 def join_parts(content: str | Sequence[Part] | None, *, is_tool_result: bool = False) -> str:
-    """Return content as text. A picture that a tool read is the model's doing, so it must not end the episode."""
+    """Join content's parts into text, and refuse a part that is not text.
+
+    In a tool's result such a part is left out instead: reading a picture is the model's doing, and must not end the
+    episode.
+    """
     if content is None or isinstance(content, str):
         return content or ""
     texts = []

@@ -114,7 +114,10 @@ class Endpoint:
             raise RunError(f"{error}; add credit to the account, and go on with --resume") from None
 
     def _hide_unfinished_reasoning(self, reply: Reply) -> Reply:
-        """Take a reply that was cut off for reasoning, once others have shown that the server's prompt opens that."""
+        """Treat all of a cut-off reply as reasoning, if earlier replies have shown that they begin in reasoning.
+
+        Where the server's prompt ends in <think>, a reply that is cut off before </think> has no marker at all.
+        """
         if reply.reasoning:
             self._prompts_open_reasoning |= not any(marker in reply.text for marker in REASONING_MARKERS)
         elif reply.cut and self._prompts_open_reasoning and not reply.tool_calls:

@@ -59,7 +59,7 @@ class VllmEngine:
         self._requirements = requirements
         self._template = template
         self._last_failure = ""
-        self._changed = asyncio.Event()  # wakes `_wait_until`
+        self._state_changed = asyncio.Event()  # wakes `_wait_until`
 
         self._holds_requests = False  # from before a pause until the new weights are verified
         self._staged: tuple[int, Probe] | None = None  # the version that the transport can load, and its probe
@@ -83,10 +83,10 @@ class VllmEngine:
             self._staged = version, probe
             self._learner_is_ahead = False
             async with self._holding_requests():
-                await asyncio.gather(*map(self._sync_replica, self._list("live")))
+                await asyncio.gather(*map(self._sync_replica, self._list_replicas("live")))
         # Only the first sync waits for a lost replica, as an interrupt waits for a sync. It is probed on rejoining.
         await self._wait_until(lambda: self._can_sample() or self._probe_gap is not None)
-        gaps = [replica.last_probe.gap for replica in self._list("live") if replica.last_probe]
+        gaps = [replica.last_probe.gap for replica in self._list_replicas("live") if replica.last_probe]
         self._probe_gap = max(gaps, default=self._probe_gap or 0.0)
         return self._probe_gap
 
@@ -121,7 +121,7 @@ class VllmEngine:
     async def _send_once(self, episode: int, call: Callable[[Replica], Awaitable[T]]) -> T:
         await self._wait_until(self._can_sample)
         # Rendezvous hashing keeps an episode with its cache, and moves only a lost replica's episodes.
-        replica = max(self._list("live"), key=lambda replica: derive_seed(episode, replica.url))
+        replica = max(self._list_replicas("live"), key=lambda replica: derive_seed(episode, replica.url))
         replica.request_count += 1
         try:
             result = await call(replica)
@@ -132,16 +132,17 @@ class VllmEngine:
             raise _ReplicaLost(str(error)) from None
         finally:
             replica.request_count -= 1
-            self._changed.set()
+            self._state_changed.set()
         replica.restarts = 0
         replica.failed_requests = 0
         return result
 
     async def _sync_replica(self, replica: Replica) -> None:
+        """Give a live replica the staged weights. If that fails, it is lost or retired, and nothing is raised."""
         try:
             await self._load_staged(replica)
         except EngineError as error:
-            # One of the user's that is well, and still refuses twice, is set up wrongly.
+            # A user's server that is healthy, and still refuses twice, is set up wrongly.
             is_unfit = not replica.process and replica.state == "live" and await replica.is_healthy()
             self._set_state(replica, "retired" if is_unfit else "lost", str(error))
 
@@ -226,13 +227,14 @@ class VllmEngine:
         """Wait for one of the user's servers to answer. Gives up once no replica has been live for `timeout`."""
         polls_left = self._config.timeout / POLL_SECONDS
         while not await replica.is_healthy():
-            polls_left = self._config.timeout / POLL_SECONDS if self._list("live") else polls_left - 1
+            polls_left = self._config.timeout / POLL_SECONDS if self._list_replicas("live") else polls_left - 1
             if polls_left <= 0:
                 return False
             await asyncio.sleep(POLL_SECONDS)
         return True
 
     async def _rejoin(self, replica: Replica) -> None:
+        """Give a recovered replica the staged weights, once they are the learner's latest, and make it live."""
         while replica.state == "lost":
             await self._wait_until(lambda: not self._learner_is_ahead)
             async with self._weights_lock:
@@ -250,28 +252,28 @@ class VllmEngine:
             self._last_failure = f"{reason}\n{error_tail(replica.process.log_path)}" if replica.process else reason
             replica.abort_calls()
         replica.state = state
-        self._changed.set()
+        self._state_changed.set()
         if state == "live":
             log.info("%s is back", replica.url)
         elif state == "lost":
             action = "restarting" if replica.process else "waiting for"
             log.warning("%s a vLLM server that failed: %s", action, self._last_failure)
-        elif self._list("live"):
+        elif self._list_replicas("live"):
             log.warning("continuing without a replica: %s", self._last_failure)
 
-    def _list(self, state: ReplicaState) -> list[Replica]:
+    def _list_replicas(self, state: ReplicaState) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state == state]
 
     def _can_sample(self) -> bool:
         """Return whether a request can be sent now. Raises RunError if none ever can."""
-        if len(self._list("retired")) == len(self.replicas):
+        if len(self._list_replicas("retired")) == len(self.replicas):
             raise RunError(f"no vLLM server is left. The last: {self._last_failure}")
-        return bool(self._list("live")) and not self._holds_requests
+        return bool(self._list_replicas("live")) and not self._holds_requests
 
     async def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
-            self._changed.clear()
-            await self._changed.wait()
+            self._state_changed.clear()
+            await self._state_changed.wait()
 
     @asynccontextmanager
     async def _holding_requests(self) -> AsyncIterator[None]:
@@ -280,7 +282,7 @@ class VllmEngine:
         await self._wait_until(lambda: not any(replica.request_count for replica in self.replicas))
         yield
         self._holds_requests = False
-        self._changed.set()
+        self._state_changed.set()
 
     async def _post_to_all(self, route: str) -> None:
         async def post(replica: Replica) -> None:
@@ -289,7 +291,7 @@ class VllmEngine:
             except ServerError as error:
                 self._set_state(replica, "lost", str(error))
 
-        await asyncio.gather(*map(post, self._list("live")))
+        await asyncio.gather(*map(post, self._list_replicas("live")))
 
     async def _release(self, replica: Replica) -> None:
         with suppress(TimeoutError):

@@ -62,7 +62,7 @@ class Replica(ServerClient):
         self._api_key_env = config.api_key_env
 
     async def call_once(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Do as `ServerClient` does, until `abort_calls`."""
+        """Send one request, as `ServerClient` does. `abort_calls` makes it raise ServerError at once."""
         try:
             async with asyncio.timeout(None) as deadline:
                 self._deadlines.add(deadline)
