@@ -177,13 +177,13 @@ def write_numpy(read_episodes: EpisodeReader, out: Path, config: Mapping[str, An
 def write_swebench(read_episodes: EpisodeReader, out: Path, config: Mapping[str, Any]) -> int:
     """Write SWE-bench's predictions file, with one patch for each task.
 
-    It is that of the latest policy's first episode. Choosing by reward would use the hidden tests.
+    It is that of the latest policy's first episode that did not abort. Choosing by reward would use the hidden tests.
     """
 
-    def rank(episode: Episode) -> tuple[int, int, int]:
-        return episode.step, -episode.draw, -int(episode.id.rpartition("-")[2])
+    def rank(episode: Episode) -> tuple[int, ...]:
+        return episode.step, episode.outcome != "aborted", -episode.draw, -int(episode.id.rpartition("-")[2])
 
-    best_ranks: dict[str, tuple[int, int, int]] = {}
+    best_ranks: dict[str, tuple[int, ...]] = {}
     patches: dict[str, str | None] = {}
     for episode in read_episodes():
         if episode.task not in best_ranks or rank(episode) > best_ranks[episode.task]:

@@ -141,9 +141,13 @@ def test_a_test_patch_that_does_not_fit_aborts():
     assert episode.reward is None and "test_patch does not apply" in episode.reason
 
 
-def test_export_writes_the_first_episodes_patch():
+def test_export_writes_the_patch_of_the_first_episode_that_did_not_abort():
     import_calc()
     sandgym.run("rows", agent={"name": "script", "commands": [FIX]}, per_task=2, out="run")
+    log = Path("run/episodes.jsonl")
+    first, second = sorted(json_lines(log.read_text()), key=lambda episode: episode["id"])
+    first |= {"outcome": "aborted", "reward": None, "task_reward": None, "patch": None}
+    log.write_text(f"{json.dumps(first)}\n{json.dumps(second)}\n")
     assert cli_in_process("export", "run", "--format", "swebench", "--out", "predictions.jsonl").returncode == 0
     [prediction] = json_lines(Path("predictions.jsonl").read_text())
     assert prediction.keys() == {"instance_id", "model_name_or_path", "model_patch"}
