@@ -9,7 +9,7 @@ from measure import MODEL, TRAINING_ALLOCATOR, Comparison, Metrics, measure_medi
 
 from sandgym.records import Episode, Group, Row, Segment, Trajectory
 from sandgym.trainer.config import LearnerConfig, TrainConfig
-from sandgym.trainer.packing import Sample, pack
+from sandgym.trainer.forward.packing import Sample, pack
 
 GROUP_SIZE = 8
 PROMPT_TOKENS = 600
@@ -44,7 +44,7 @@ def time_sandgym(name: str, dtype: str, batches: list[list[Pieces]]) -> Metrics:
 
     from sandgym.policy.models import load_model
     from sandgym.trainer.local_learner import LocalLearner
-    from sandgym.trainer.model import PolicyModel
+    from sandgym.trainer.weights.model import PolicyModel
 
     config = TrainConfig(learner=LearnerConfig(gradient_checkpointing=True))  # which is TRL's default
     learner = LocalLearner(PolicyModel(load_model(name, getattr(torch, dtype), torch.device("cpu"))), config, 1.0)

@@ -41,7 +41,7 @@ def time_sandgym(
     name: str, dtype: str, prompts: list[str], outputs: list[str], size: int, tokens: int, engine: str
 ) -> Metrics:
     """Time `size` episodes of each prompt on `engine`, and report the longest one's length."""
-    from sandgym.loops.inference import serve
+    from sandgym.loops.serving.inference import serve
 
     async def run_episode(policy: Policy, text: str, seed: int) -> int:
         chat = policy.chat(Limits(tokens_per_turn=tokens), Clock(), seed)

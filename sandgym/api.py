@@ -14,12 +14,12 @@ from sandgym.envs.datasets.family import Family
 from sandgym.envs.task import Split, Task
 from sandgym.errors import ConfigError
 from sandgym.integrations.verl.launch import train_on_verl
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.cluster import Cluster
 from sandgym.loops.config import Config, ConfigSource, load_config
 from sandgym.loops.evaluate import run_tasks
-from sandgym.loops.progress import ProgressPrinter, is_interactive
-from sandgym.loops.trackers import add_trackers
+from sandgym.loops.reporting.callbacks import Callback
+from sandgym.loops.reporting.progress import ProgressPrinter, is_interactive
+from sandgym.loops.reporting.trackers import add_trackers
 from sandgym.loops.training.setup import train_embedded
 from sandgym.loops.verl_config import VerlTrainer
 from sandgym.providers.quota import Quota

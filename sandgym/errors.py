@@ -105,6 +105,11 @@ def error_message(error: Exception) -> str:
     return str(error) if isinstance(error, SandgymError) else f"{type(error).__name__}: {error}"
 
 
+def shorten_error(error: BaseException) -> str:
+    """Put a library's message, which may fill pages, on one line of bounded length."""
+    return " ".join(str(error).split())[:400]
+
+
 @contextmanager
 def unwrap_exception_group() -> Iterator[None]:
     """Raise the first exception of a TaskGroup in the block, so that callers need not handle groups."""

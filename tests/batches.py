@@ -9,7 +9,7 @@ from sandgym.policy.precision import set_linear_precision
 from sandgym.records import Episode, Segment, Trajectory
 from sandgym.trainer.config import TrainConfig
 from sandgym.trainer.local_learner import LocalLearner
-from sandgym.trainer.model import PolicyModel
+from sandgym.trainer.weights.model import PolicyModel
 
 TEMPERATURE = 0.7
 

@@ -8,7 +8,7 @@ import zipfile
 
 from helpers import REWARD, write_task
 
-from sandgym.envs.grading.host_packages import read_host_packages
+from sandgym.envs.grading.builtin.host_packages import read_host_packages
 
 TEST = "import sys\nsys.path.insert(0, '/app')\nfrom calc import add\n\ndef test_add():\n    assert add(2, 3) == 5\n"
 FIX = "sed -i 's/-/+/' calc.py"

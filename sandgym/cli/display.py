@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
-from sandgym.loops.callbacks import Callback
-from sandgym.loops.progress import format_elapsed, format_step
+from sandgym.loops.reporting.callbacks import Callback
+from sandgym.loops.reporting.progress import format_elapsed, format_step
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder, episode_to_json
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from sandgym.envs.datasets.stored import LazyTasks
 from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.errors import ConfigError
-from sandgym.loops.callbacks import Callback, start_recording
-from sandgym.loops.chat_models import load_chat_model
 from sandgym.loops.cluster import Cluster
 from sandgym.loops.config import Config, get_fixed_task_limit
+from sandgym.loops.reporting.callbacks import Callback, start_recording
+from sandgym.loops.reporting.trackers import add_trackers
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.job import Job
 from sandgym.loops.rollout.pool import RolloutPool
-from sandgym.loops.trackers import add_trackers
+from sandgym.loops.serving.chat_models import load_chat_model
 from sandgym.policy.chat import ChatModel, Policy
 from sandgym.providers.quota import Quota
 from sandgym.records import Episode

@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, shorten_error
 from sandgym.policy.models import ADAPTER_NAME
 from sandgym.policy.precision import round_stochastically
 
@@ -18,7 +18,7 @@ def merge_adapter(model: Any, folder: str) -> None:
     try:
         adapters = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
-        reason = " ".join(str(error).split())[:300]
+        reason = shorten_error(error)
         raise ConfigError(f"model: the adapter in {folder} does not fit its base model: {reason}") from error
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from sandgym.envs.grading.function_tests import FunctionTestsGrader
+from sandgym.envs.grading.builtin.function_tests import FunctionTestsGrader
 from sandgym.envs.grading.graders import Grade
 from sandgym.envs.task import Step, Task, Verifier
 from sandgym.providers.base import Executable, Shell

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter
 
-from sandgym.errors import ConfigError, RunError
+from sandgym.errors import ConfigError, RunError, shorten_error
 
 FORMAT_VERSION = 1
 MANIFEST = "sandgym.json"
@@ -247,4 +247,4 @@ def _explain_read_errors(source: str | Path) -> Iterator[None]:
     except FileNotFoundError as error:
         raise ConfigError(f"{source} is not a whole checkpoint, as RUN/checkpoints/final is: {error}") from None
     except Exception as error:  # each file system has errors of its own
-        raise ConfigError(f"cannot read the checkpoint {source}: {' '.join(str(error).split())[:300]}") from error
+        raise ConfigError(f"cannot read the checkpoint {source}: {shorten_error(error)}") from error

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from sandgym.envs.grading.host_packages import read_host_packages
+from sandgym.envs.grading.builtin.host_packages import read_host_packages
 from sandgym.errors import ConfigError
 from sandgym.providers.base import DEFAULT_WORKDIR, Provider, SandboxSpec
 

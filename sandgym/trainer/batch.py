@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sandgym.trainer.algorithms.base import TokenData, TrainingSequence
-from sandgym.trainer.packing import Sample
+from sandgym.trainer.forward.packing import Sample
 
 
 class Batch:

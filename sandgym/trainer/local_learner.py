@@ -16,17 +16,17 @@ from sandgym.records import Group
 from sandgym.trainer.algorithms.base import Algorithm, LossInputs, Score, TokenData
 from sandgym.trainer.audit import write_audit
 from sandgym.trainer.batch import Batch
-from sandgym.trainer.checkpoint import TrainState, load_state, save_state
 from sandgym.trainer.config import TrainConfig
 from sandgym.trainer.custom_loss import check_loss_outputs
+from sandgym.trainer.forward.logprobs import LogprobForward
+from sandgym.trainer.forward.packing import Sample
 from sandgym.trainer.learner import GapCheck
-from sandgym.trainer.logprobs import LogprobForward
 from sandgym.trainer.loss_scaling import LossScaler
 from sandgym.trainer.memory import OUT_OF_MEMORY_ADVICE, try_worst_case
 from sandgym.trainer.mini_batch_result import MiniBatchResult, summarize
-from sandgym.trainer.model import PolicyModel, ValueHead
-from sandgym.trainer.packing import Sample
 from sandgym.trainer.penalties import add_penalties
+from sandgym.trainer.weights.checkpoint import TrainState, load_state, save_state
+from sandgym.trainer.weights.model import PolicyModel, ValueHead
 from sandgym.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from sandgym.errors import ConfigError
 from sandgym.policy.models import TORCH_GLOBALS, count_kv_cache_bytes
 from sandgym.records import Row
 from sandgym.trainer.config import TrainConfig
-from sandgym.trainer.logprobs import LOGITS_PER_CHUNK, LogprobForward
-from sandgym.trainer.packing import Sample
+from sandgym.trainer.forward.logprobs import LOGITS_PER_CHUNK, LogprobForward
+from sandgym.trainer.forward.packing import Sample
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def estimate_memory(hf_config: Any, config: TrainConfig, dtype: torch.dtype, con
     return MemoryEstimate(parameters, weights, state, trained_parameters * torch.float32.itemsize, activations)
 
 
-def check_memory(estimate: MemoryEstimate, config: TrainConfig, device: torch.device, sampler_copies: int) -> None:
+def check_estimate(estimate: MemoryEstimate, config: TrainConfig, device: torch.device, sampler_copies: int) -> None:
     """Raise ConfigError if the weights and the optimizer's state cannot fit `device`, and warn if they barely do.
 
     `sampler_copies` is how many copies of the weights a sampler keeps there. `try_worst_case` checks the rest.

@@ -6,7 +6,7 @@ import pytest
 from helpers import make_task, play, scripted_policy
 
 import sandgym
-from sandgym.loops.prefix_monitor import PrefixMonitor
+from sandgym.loops.reporting.prefix_monitor import PrefixMonitor
 
 
 def test_each_group_uses_one_agent_and_each_agent_is_reported():

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import sandgym
 from sandgym import RunFolder
 from sandgym.cli.export import export
-from sandgym.envs.grading.host_packages import read_host_packages
+from sandgym.envs.grading.builtin.host_packages import read_host_packages
 from sandgym.runs.folder import episode_to_json
 
 RELEASES = sorted(Path(__file__).with_name("releases").iterdir())

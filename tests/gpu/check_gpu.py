@@ -28,11 +28,11 @@ from sandgym.policy.engine import Request
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.precision import set_linear_precision
 from sandgym.records import Row
-from sandgym.trainer import logprobs
-from sandgym.trainer.activation_checkpointing import wrap_layers
-from sandgym.trainer.logprobs import LogprobForward
-from sandgym.trainer.model import PolicyModel
-from sandgym.trainer.packing import Sample
+from sandgym.trainer.forward import logprobs
+from sandgym.trainer.forward.activation_checkpointing import wrap_layers
+from sandgym.trainer.forward.logprobs import LogprobForward
+from sandgym.trainer.forward.packing import Sample
+from sandgym.trainer.weights.model import PolicyModel
 
 SMALL = {
     "hidden_size": 128,

@@ -16,8 +16,8 @@ from sandgym import ConfigError, RunError, RunFolder, SandboxSpec
 from sandgym.integrations.verl import launch
 from sandgym.integrations.verl.log_reader import LogReader
 from sandgym.integrations.verl.shared_dir import SharedDir
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import load_config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.providers.boat.provider import BoatProvider
 from sandgym.runs.folder import episode_to_json
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import sandgym
 from sandgym.policy.models import load_model
-from sandgym.trainer.model import PolicyModel
+from sandgym.trainer.weights.model import PolicyModel
 
 
 def mark_quantized(folder, **quantization):

@@ -18,7 +18,7 @@ import sandgym
 from sandgym import ConfigError
 from sandgym.cli.tasks import import_rows
 from sandgym.envs.datasets.commands import upgrade_solution
-from sandgym.envs.grading import function_tests_worker
+from sandgym.envs.grading.builtin import function_tests_worker
 from sandgym.tasktools.importers.tables import read_rows
 from sandgym.tasktools.mutate.operators import list_mutations
 

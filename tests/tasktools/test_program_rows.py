@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from repositories import import_rows
 
 import sandgym
-from sandgym.envs.grading.answers import AnswerGrader
-from sandgym.envs.grading.program_tests import is_same_output
+from sandgym.envs.grading.builtin.answers import AnswerGrader
+from sandgym.envs.grading.builtin.program_tests import is_same_output
 from sandgym.tasktools.importers import tables
 
 ADD = "print(sum(map(int, input().split())))"

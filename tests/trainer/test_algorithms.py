@@ -15,7 +15,7 @@ from sandgym.records import Group, Row
 from sandgym.trainer.advantages import group_advantages
 from sandgym.trainer.algorithms import ALGORITHMS
 from sandgym.trainer.algorithms.base import Algorithm, LossOutputs
-from sandgym.trainer.packing import Sample, pack
+from sandgym.trainer.forward.packing import Sample, pack
 
 RANKS = "examples.rank_advantage:centered_ranks"
 

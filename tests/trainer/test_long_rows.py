@@ -16,10 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sandgym import ConfigError
 from sandgym.policy.attention.kernels import AttentionOptions, additive_mask, attend
 from sandgym.records import Group, Row
-from sandgym.trainer import logprobs, packing
 from sandgym.trainer.attention import flex
 from sandgym.trainer.attention.tree_mask import TreeMask
-from sandgym.trainer.packing import Sample, pack
+from sandgym.trainer.forward import logprobs, packing
+from sandgym.trainer.forward.packing import Sample, pack
 
 CPU = torch.device("cpu")
 

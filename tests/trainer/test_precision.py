@@ -16,7 +16,7 @@ from tiny import plain_logprobs, tiny_model
 from transformers import AutoModelForCausalLM
 
 import sandgym
-from sandgym.loops.inference import Inference
+from sandgym.loops.serving.inference import Inference
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.models import load_model
 from sandgym.policy.precision import dither, pick_dtype, round_stochastically

@@ -20,14 +20,14 @@ from sandgym.policy.models import load_model
 from sandgym.records import Group, Row
 from sandgym.trainer.audit import compare_audits
 from sandgym.trainer.config import TrainConfig
+from sandgym.trainer.forward.packing import Sample
 from sandgym.trainer.local_learner import LocalLearner
-from sandgym.trainer.model import PolicyModel
-from sandgym.trainer.packing import Sample
 from sandgym.trainer.sharding.learner import ShardedLearner
 from sandgym.trainer.sharding.model import ShardedPolicyModel
 from sandgym.trainer.sharding.passes import deal_packs
 from sandgym.trainer.sharding.processes import start_local_ranks
 from sandgym.trainer.sharding.rank import LearnerSpec
+from sandgym.trainer.weights.model import PolicyModel
 
 CPU = torch.device("cpu")
 ALL_PARTS = "policy", "optimizer", "random"

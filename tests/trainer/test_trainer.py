@@ -13,10 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from sandgym.errors import ConfigError, RunError
 from sandgym.policy.weight_sync import check_logprob_gap
 from sandgym.records import Group
-from sandgym.trainer import logprobs, packing
 from sandgym.trainer.advantages import gae, group_advantages
 from sandgym.trainer.config import LearnerConfig, TrainConfig
-from sandgym.trainer.memory import check_memory, estimate_memory
+from sandgym.trainer.forward import logprobs, packing
+from sandgym.trainer.memory import check_estimate, estimate_memory
 
 GRPO = TrainConfig().make_algorithm()
 
@@ -255,4 +255,4 @@ def test_a_model_too_large_for_one_device_gets_an_estimate():
     hf_config = AutoConfig.for_model("llama", hidden_size=16384, intermediate_size=65536, num_hidden_layers=128)
     with pytest.raises(ConfigError, match=r"55\d\.\dB parameters takes about 10\d{3} GB.*lora.*verl"):
         estimate = estimate_memory(hf_config, TrainConfig(), torch.bfloat16, context=8192)
-        check_memory(estimate, TrainConfig(), torch.device("cpu"), sampler_copies=1)
+        check_estimate(estimate, TrainConfig(), torch.device("cpu"), sampler_copies=1)

@@ -14,8 +14,8 @@ from sandgym import ConfigError
 from sandgym.api import train_policy
 from sandgym.integrations.verl.overrides import validate
 from sandgym.integrations.verl.shared_dir import SharedDir
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import load_config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.loops.rollout.pool import RolloutPool
 
 pytestmark = pytest.mark.verl

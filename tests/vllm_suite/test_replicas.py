@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import sandgym
 from sandgym import ConfigError, RunError
 from sandgym.loops.config import load_config
-from sandgym.loops.inference import serve
+from sandgym.loops.serving.inference import serve
 from sandgym.policy.engine import Request
 from sandgym.policy.engines.vllm.replica import Replica
 from sandgym.policy.models import load_model

@@ -19,7 +19,7 @@ import sandgym
 from sandgym import ConfigError, RunError
 from sandgym.errors import EngineError
 from sandgym.loops.config import load_config
-from sandgym.loops.inference import serve
+from sandgym.loops.serving.inference import serve
 from sandgym.policy.engine import Request
 from sandgym.policy.engines.http import ServerError
 from sandgym.policy.engines.vllm import nccl

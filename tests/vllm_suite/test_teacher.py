@@ -8,7 +8,7 @@ from tiny import plain_logprobs
 
 import sandgym
 from sandgym.loops.config import load_config
-from sandgym.loops.teacher import serve_teacher
+from sandgym.loops.serving.teacher import serve_teacher
 from sandgym.policy.models import load_model
 from sandgym.records import Row
 

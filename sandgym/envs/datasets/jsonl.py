@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from sandgym.envs.datasets.commands import upgrade_solution
 from sandgym.envs.datasets.set_format import FORMAT_VERSION, GRADING, HEADER, TASKS, SetHeader, TaskRecord
 from sandgym.envs.datasets.stored import StoredLine, StoredTask
-from sandgym.envs.grading.answers import AnswerGrader
-from sandgym.envs.grading.function_tests import FunctionTestsGrader
-from sandgym.envs.grading.program_tests import ProgramTestsGrader
-from sandgym.envs.grading.pytest_suite import SuiteGrader
+from sandgym.envs.grading.builtin.answers import AnswerGrader
+from sandgym.envs.grading.builtin.function_tests import FunctionTestsGrader
+from sandgym.envs.grading.builtin.program_tests import ProgramTestsGrader
+from sandgym.envs.grading.builtin.pytest_suite import SuiteGrader
 from sandgym.envs.grading.repository.grader import RepositoryGrader
 from sandgym.envs.task import Step, Task, Verifier
 from sandgym.errors import ConfigError

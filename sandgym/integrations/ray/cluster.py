@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, shorten_error
 from sandgym.integrations.ray.workers import RayWorkers
 from sandgym.loops.cluster import Command
 from sandgym.loops.config import Config
@@ -55,7 +55,7 @@ async def connect(config: Config) -> AsyncIterator[RayCluster]:
         # On this thread, since Ray has the processes that it starts die with the thread that started them.
         _init(config)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise ConfigError(f"ray.address: cannot use Ray: {' '.join(str(error).split())[:300]}") from error
+        raise ConfigError(f"ray.address: cannot use Ray: {shorten_error(error)}") from error
     if on_sigterm is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit with no checkpoint
     try:

@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 
 from sandgym.envs.datasets.family import DEFINED_FAMILIES
 from sandgym.errors import ConfigError, RunError, SandgymError
-from sandgym.loops.chat_models import load_chat_model
 from sandgym.loops.cluster import Command
 from sandgym.loops.config import Config
 from sandgym.loops.evaluate import list_tasks
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.loops.rollout.worker import GroupRequest, LocalRolloutWorker
+from sandgym.loops.serving.chat_models import load_chat_model
 from sandgym.loops.training.data import prepare_training_data
 from sandgym.policy.chat import ChatModel, Policy
 from sandgym.policy.engine import Completion, Request

@@ -18,8 +18,8 @@ from sandgym.integrations.verl.dataset import check_same_tasks, write_inputs
 from sandgym.integrations.verl.log_reader import LogReader
 from sandgym.integrations.verl.overrides import check_supported, hydra_overrides, validate
 from sandgym.integrations.verl.shared_dir import HEARTBEAT_SECONDS, SharedDir
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.loops.training.checkpointing import reopen_run

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sandgym.integrations.verl.shared_dir import SharedDir
-from sandgym.loops.callbacks import Callback, start_recording
+from sandgym.loops.reporting.callbacks import Callback, start_recording
 from sandgym.records import Episode, Group
 from sandgym.runs.folder import RunFolder, episode_from_json
 from sandgym.runs.summary import compute_batch_metrics, compute_eval_metrics

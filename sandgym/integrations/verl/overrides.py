@@ -8,7 +8,7 @@ from typing import Any
 
 from sandgym.envs.datasets.family import DEFINED_FAMILIES
 from sandgym.envs.datasets.sources import list_named_sources
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, shorten_error
 from sandgym.integrations.verl.shared_dir import SharedDir
 from sandgym.loops.config import Config
 from sandgym.loops.verl_config import VerlTrainer
@@ -116,7 +116,7 @@ def validate(overrides: Sequence[str]) -> Any:
         if "file" not in composed.trainer.logger:
             raise ValueError("trainer.logger must keep 'file', which the run's metrics come from")
     except Exception as error:  # Hydra's, OmegaConf's, and plain assertions
-        raise ConfigError(f"trainer.overrides: verl refuses them: {' '.join(str(error).split())[:400]}") from error
+        raise ConfigError(f"trainer.overrides: verl refuses them: {shorten_error(error)}") from error
     return composed
 
 

@@ -13,7 +13,6 @@ from sandgym.envs.datasets.stored import LazyTasks
 from sandgym.envs.grading.graders import Graders
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, ImageError, ProviderError, RunError, unwrap_exception_group
-from sandgym.loops.chat_models import load_coplayer_model
 from sandgym.loops.config import Config
 from sandgym.loops.rollout.episode import EpisodeRunner
 from sandgym.loops.rollout.group_scoring import GroupScoring
@@ -22,6 +21,7 @@ from sandgym.loops.rollout.prefetch import ImagePrefetcher
 from sandgym.loops.rollout.preflight import Preflight
 from sandgym.loops.rollout.prestart import PrestartingProvider
 from sandgym.loops.rollout.task_splits import TaskSplits, split_tasks
+from sandgym.loops.serving.chat_models import load_coplayer_model
 from sandgym.policy.chat import ChatModel
 from sandgym.providers.base import SandboxSpec
 from sandgym.providers.quota import Quota

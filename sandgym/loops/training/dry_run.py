@@ -44,7 +44,7 @@ async def _check_tasks(config: Config, pool: RolloutPool) -> list[str]:
 def _check_model(config: Config, name: str) -> str:
     import torch
 
-    from sandgym.loops.teacher import check_teacher
+    from sandgym.loops.serving.teacher import check_teacher
     from sandgym.policy import models
     from sandgym.policy.chat_files import make_template
     from sandgym.policy.precision import name_dtype, pick_dtype

@@ -22,10 +22,10 @@ from typing import Any
 
 from sandgym.envs.datasets.taskset import TaskSet
 from sandgym.errors import EngineError, RunError, unwrap_exception_group
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
-from sandgym.loops.inference import Inference
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.loops.rollout.worker import GroupRequest, RolloutWorker
+from sandgym.loops.serving.inference import Inference
 from sandgym.loops.training.best_metric import BestMetric
 from sandgym.loops.training.checkpointing import CheckpointWriter
 from sandgym.loops.training.empty_batches import EmptyBatchMonitor

@@ -6,18 +6,18 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 
 from sandgym.errors import ConfigError
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.cluster import Cluster
 from sandgym.loops.config import Config
-from sandgym.loops.inference import Inference, serve
 from sandgym.loops.islands.learner import IslandLearner
-from sandgym.loops.teacher import Teacher, serve_teacher
+from sandgym.loops.reporting.callbacks import Callback
+from sandgym.loops.serving.inference import Inference, serve
+from sandgym.loops.serving.teacher import Teacher, serve_teacher
 from sandgym.loops.training.checkpointing import StartingCheckpoint
 from sandgym.policy.config import VllmConfig
 from sandgym.policy.models import load_model, pick_device
 from sandgym.trainer.learner import Learner
 from sandgym.trainer.local_learner import LocalLearner
-from sandgym.trainer.model import PolicyModel
+from sandgym.trainer.weights.model import PolicyModel
 from sandgym.utils.aio import run_in_thread, run_shielded
 from sandgym.utils.malloc import release_freed_memory
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from sandgym.agents.base import Agent, uses_model
 from sandgym.errors import ConfigError
-from sandgym.loops.callbacks import Callback, start_recording
 from sandgym.loops.cluster import Cluster, RemoteWorkers
 from sandgym.loops.config import SFT_KEY_USES, Config
+from sandgym.loops.reporting.callbacks import Callback, start_recording
 from sandgym.loops.resume import check_config_changes, find_run_to_resume
 from sandgym.loops.rollout.pool import RolloutPool
 from sandgym.loops.rollout.worker import LocalRolloutWorker
@@ -63,7 +63,7 @@ async def train_embedded(
 
         callback.on_phase(f"loading {model_name}")
         # Late, so that a bad config is refused before torch loads.
-        from sandgym.loops.teacher import TeacherScoringWorker
+        from sandgym.loops.serving.teacher import TeacherScoringWorker
         from sandgym.loops.training.loop import TrainingLoop
         from sandgym.loops.training.models import start_models
 

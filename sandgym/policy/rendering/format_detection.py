@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from sandgym.errors import ConfigError
+from sandgym.errors import ConfigError, shorten_error
 from sandgym.policy.rendering.tagged_calls import GLM, QWEN_XML
 from sandgym.policy.rendering.template import Template
 from sandgym.policy.rendering.tool_calls import HarmonyParser, HermesParser, RendererParser, ToolCallParser
@@ -107,7 +107,7 @@ def _make_renderer_parser(template: Template, name: str, options: Mapping[str, A
         config = config_from_name(name).model_copy(update={"thinking_retention": "all"})
         renderer = create_renderer(template.tokenizer, config, chat_template_kwargs=options)
     except (AssertionError, ValueError) as error:
-        raise ConfigError(f"renderer: '{name}' does not fit: {' '.join(str(error).split())[:400]}") from error
+        raise ConfigError(f"renderer: '{name}' does not fit: {shorten_error(error)}") from error
     return RendererParser(name, [template.decode([token]) for token in renderer.get_stop_token_ids()], renderer)
 
 

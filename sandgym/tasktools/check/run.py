@@ -14,9 +14,9 @@ from sandgym.envs.datasets.sources import BrokenTask, SourceConfig, TaskFinder, 
 from sandgym.envs.datasets.stored import FixedTask, LazyTasks
 from sandgym.envs.task import Task
 from sandgym.errors import ConfigError
-from sandgym.loops.chat_models import load_chat_model
 from sandgym.loops.config import UNLIMITED_ABORTS, Config
 from sandgym.loops.rollout.pool import RolloutPool
+from sandgym.loops.serving.chat_models import load_chat_model
 from sandgym.tasktools.check.checker import TaskChecker, Verdict
 
 Origin = tuple[str, str]

@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import Any
 
 from sandgym.envs.datasets.set_format import TaskRecord
-from sandgym.envs.grading.answers import list_boxed_answers
+from sandgym.envs.grading.builtin.answers import list_boxed_answers
 from sandgym.errors import ConfigError
 from sandgym.tasktools.importers.columns import Columns, Row, TableSurvey
 

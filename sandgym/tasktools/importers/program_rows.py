@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import TaskRecord
-from sandgym.envs.grading.program_tests import ProgramTests
+from sandgym.envs.grading.builtin.program_tests import ProgramTests
 from sandgym.tasktools.importers.columns import TEST_COLUMNS, Columns, Row, TableSurvey, parse_cell
 
 FIELDS = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandgym.envs.grading.pytest_suite import SuiteReport, run_suite
+from sandgym.envs.grading.pytest_runner import SuiteReport, run_suite
 from sandgym.envs.grading.repository.checkout import Checkout
 from sandgym.envs.grading.repository.grader import apply_patch, set_up_checkout
 from sandgym.envs.grading.repository.log_parsers import FAILING

@@ -16,8 +16,8 @@ from typing import Any
 from sandgym.envs.datasets.jsonl import REPOSITORY_MB
 from sandgym.envs.datasets.set_format import SetHeader
 from sandgym.errors import ConfigError, unwrap_exception_group
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.providers.base import Files, Provider, SandboxSpec
 from sandgym.providers.router import Router
 from sandgym.tasktools.git_history import GitHistory, open_history

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from sandgym.envs.datasets.commands import make_heredoc
 from sandgym.envs.datasets.set_format import SetHeader, TaskRecord
-from sandgym.envs.grading.pytest_suite import PYTEST, SuiteReport, run_suite
+from sandgym.envs.grading.pytest_runner import PYTEST, SuiteReport, run_suite
 from sandgym.errors import ConfigError, SandboxError, unwrap_exception_group
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import Config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.providers.base import Provider
 from sandgym.providers.router import Router
 from sandgym.tasktools.mutate.operators import Mutation, list_mutations

@@ -8,7 +8,7 @@ from torch import Tensor
 from sandgym.policy.attention.kernels import QUERY_BLOCK_SIZE, AttentionOptions, BlockedMask, attend
 from sandgym.trainer.attention.flex import FlexMask
 from sandgym.trainer.attention.tree_mask import TreeMask
-from sandgym.trainer.packing import Pack
+from sandgym.trainer.forward.packing import Pack
 
 MIN_FLEX_KEYS = 512  # under this, a mask takes no memory to speak of, and is not worth compiling a kernel for
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sandgym.trainer.packing import Pack
+from sandgym.trainer.forward.packing import Pack
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from torch.nn import Parameter
 
 from sandgym.policy.models import Model, load_model
 from sandgym.policy.precision import dither
-from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
 from sandgym.trainer.config import LoraConfig
-from sandgym.trainer.logprobs import LogprobForward
-from sandgym.trainer.master_weights import MasterWeights
-from sandgym.trainer.model import PolicyModel
+from sandgym.trainer.forward.activation_checkpointing import unwrapped_name, wrap_layers
+from sandgym.trainer.forward.logprobs import LogprobForward
 from sandgym.trainer.sharding.fsdp import ProcessGroup
 from sandgym.trainer.sharding.passes import ShardedLogprobForward, ShardedOutputLayer
+from sandgym.trainer.weights.master_weights import MasterWeights
+from sandgym.trainer.weights.model import PolicyModel
 
 
 class ShardedMasters(MasterWeights):

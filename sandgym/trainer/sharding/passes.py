@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sandgym.trainer.logprobs import LogprobForward, MicroBatch
-from sandgym.trainer.output_layer import OutputLayer
-from sandgym.trainer.packing import LossToken, Pack, Sample, pack
+from sandgym.trainer.forward.logprobs import LogprobForward, MicroBatch
+from sandgym.trainer.forward.output_layer import OutputLayer
+from sandgym.trainer.forward.packing import LossToken, Pack, Sample, pack
 from sandgym.trainer.ranks import Ranks
 
 PADDING = Pack(ids=[5], positions=[0], ends=[1], loss_tokens=[LossToken(0, 5, 0)])

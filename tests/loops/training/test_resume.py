@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 import sandgym
 from sandgym import ConfigError, RunError, RunFolder
 from sandgym.api import train_policy
-from sandgym.loops.callbacks import Callback
 from sandgym.loops.config import load_config
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.runs.checkpoints import list_checkpoints, read_manifest
 
 SMALL = {"group_size": 4, "groups_per_step": 2, "eval": {"count": 1}, "eval_every": 2, "checkpoint_every": 2}
@@ -49,7 +49,7 @@ def assert_whole(run, steps, size=4):
 
 def train_until_killed(config, out, stall_in_save):
     if stall_in_save:
-        from sandgym.trainer import checkpoint
+        from sandgym.trainer.weights import checkpoint
 
         checkpoint.save_file = lambda *_: time.sleep(1000)
     sandgym.train(config, out=out, resume=True)
@@ -218,7 +218,7 @@ def test_the_policy_alone_is_restored_from_s3(finished, monkeypatch):
 
 
 def test_a_full_disk_in_a_save_keeps_the_earlier_checkpoint(tiny_folder, monkeypatch):
-    from sandgym.trainer import checkpoint
+    from sandgym.trainer.weights import checkpoint
 
     def save_file(tensors, path, real=checkpoint.save_file):
         if "step-000002" not in str(path):

@@ -17,7 +17,7 @@ from sandgym.policy.models import load_model
 from sandgym.trainer.algorithms.base import TrainingSequence
 from sandgym.trainer.batch import Batch
 from sandgym.trainer.config import LearnerConfig
-from sandgym.trainer.logprobs import LogprobForward
+from sandgym.trainer.forward.logprobs import LogprobForward
 
 
 @pytest.mark.slow

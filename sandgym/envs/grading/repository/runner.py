@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from sandgym.envs.grading.pytest_suite import REPORT, read_junit_cases, run_suite
+from sandgym.envs.grading.pytest_runner import REPORT, read_junit_cases, run_suite
 from sandgym.envs.grading.repository.hidden_tests import HiddenTests
 from sandgym.envs.grading.repository.log_parsers import FAILING, add_truncated_ids, load_parser, read_statuses
 from sandgym.errors import GraderTimeout, GradingError

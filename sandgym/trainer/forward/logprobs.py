@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from sandgym.policy.attention.interface import make_tree_inputs, supports_tree_attention
-from sandgym.trainer.activation_checkpointing import checkpointing_activations
 from sandgym.trainer.attention.pack import PackAttention
-from sandgym.trainer.output_layer import OutputLayer
-from sandgym.trainer.packing import Pack, Sample, pack
+from sandgym.trainer.forward.activation_checkpointing import checkpointing_activations
+from sandgym.trainer.forward.output_layer import OutputLayer
+from sandgym.trainer.forward.packing import Pack, Sample, pack
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sandgym.envs.grading.builtin.host_packages import zip_host_pytest
 from sandgym.envs.grading.graders import Grade
-from sandgym.envs.grading.host_packages import zip_host_pytest
 from sandgym.errors import GradingError
 from sandgym.providers.base import Shell
 

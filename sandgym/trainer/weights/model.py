@@ -12,13 +12,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from sandgym.policy.attention.interface import install_tree_attention, make_tree_inputs, supports_tree_attention
 from sandgym.policy.models import ADAPTER_NAME, Model, load_model
 from sandgym.policy.precision import round_stochastically
-from sandgym.trainer.activation_checkpointing import unwrapped_name, wrap_layers
 from sandgym.trainer.attention.pack import PackAttention
-from sandgym.trainer.logprobs import LogprobForward
-from sandgym.trainer.master_weights import MasterWeights
-from sandgym.trainer.output_layer import OutputLayer
-from sandgym.trainer.packing import Pack
+from sandgym.trainer.forward.activation_checkpointing import unwrapped_name, wrap_layers
+from sandgym.trainer.forward.logprobs import LogprobForward
+from sandgym.trainer.forward.output_layer import OutputLayer
+from sandgym.trainer.forward.packing import Pack
 from sandgym.trainer.ranks import Ranks
+from sandgym.trainer.weights.master_weights import MasterWeights
 
 if TYPE_CHECKING:
     from sandgym.trainer.config import LoraConfig
@@ -60,7 +60,7 @@ class PolicyModel:
         self.dtype: torch.dtype = module.dtype
         self.adapters: Any = None
         if lora:
-            from sandgym.trainer.lora import add_adapters  # PEFT takes seconds to import
+            from sandgym.trainer.weights.lora import add_adapters  # PEFT takes seconds to import
 
             self.adapters = add_adapters(module, lora, seed)
         wrap_layers(module)
@@ -121,7 +121,7 @@ class PolicyModel:
 
     def load_adapter(self, folder: Path) -> None:
         """Load a saved adapter's weights. Raises RuntimeError if it does not fit this model's."""
-        from sandgym.trainer.lora import load_adapter
+        from sandgym.trainer.weights.lora import load_adapter
 
         load_adapter(self.adapters, folder, self.ranks)
 

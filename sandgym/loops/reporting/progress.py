@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sandgym.loops.callbacks import Callback
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.records import Episode
 from sandgym.runs.folder import RunFolder
 

@@ -25,7 +25,7 @@ async def load_chat_model(config: Config, model: str, stack: AsyncExitStack) -> 
         endpoint = Endpoint(config.engine, model, config.sampling)
         stack.push_async_callback(endpoint.server.close)
         return endpoint
-    from sandgym.loops.inference import serve
+    from sandgym.loops.serving.inference import serve
 
     await asyncio.to_thread(check_model_weights, model)
     inference = await stack.enter_async_context(serve(config, model))

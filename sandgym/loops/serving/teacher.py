@@ -22,8 +22,8 @@ from sandgym.policy.precision import pick_dtype
 from sandgym.policy.rendering.template import Template
 from sandgym.records import Episode, Group, Row, Trajectory
 from sandgym.runs.checkpoints import check_model_weights
-from sandgym.trainer.logprobs import LogprobForward
-from sandgym.trainer.packing import Sample
+from sandgym.trainer.forward.logprobs import LogprobForward
+from sandgym.trainer.forward.packing import Sample
 from sandgym.utils.aio import run_in_thread, run_shielded
 
 

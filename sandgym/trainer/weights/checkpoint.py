@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from sandgym.errors import ConfigError
-from sandgym.trainer.model import PolicyModel, ValueHead
+from sandgym.errors import ConfigError, shorten_error
+from sandgym.trainer.weights.model import PolicyModel, ValueHead
 from sandgym.utils.malloc import release_freed_memory
 
 MASTER = "master"  # in the optimizer's file, beside the keys of AdamW's state
@@ -69,7 +69,7 @@ def load_state(state: TrainState, folder: Path, parts: Collection[str]) -> None:
         try:
             load(state, folder)
         except (OSError, RuntimeError, SafetensorError) as error:
-            reason = " ".join(str(error).split())[:300]
+            reason = shorten_error(error)
             raise ConfigError(f"the checkpoint's {part} does not fit this run: {reason}") from error
 
 

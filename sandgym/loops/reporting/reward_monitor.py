@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from sandgym.loops.callbacks import Callback
+from sandgym.loops.reporting.callbacks import Callback
 from sandgym.records import Episode
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from sandgym.loops.config import Config
-from sandgym.loops.sampler_planning import add_training_requirements, check_quantization, count_sampler_copies
+from sandgym.loops.serving.sampler_planning import add_training_requirements, check_quantization, count_sampler_copies
 from sandgym.policy import models
 from sandgym.policy.chat import Policy
 from sandgym.policy.chat_files import make_template
@@ -21,7 +21,7 @@ from sandgym.policy.engines.vllm.connect import connect, make_scratch_dir
 from sandgym.policy.engines.vllm.launch import ServerRequirements
 from sandgym.policy.precision import pick_dtype
 from sandgym.policy.weight_sync import PROBE_TEMPERATURE, PROBE_TEXT, Probe, Sampler, Weights
-from sandgym.trainer.memory import check_memory, estimate_memory
+from sandgym.trainer.memory import check_estimate, estimate_memory
 from sandgym.utils.aio import run_in_thread
 
 # Rounding gives about 2e-6, 0.005 and 0.05, and a stale cache or a wrong temperature 0.3 or more.
@@ -82,7 +82,7 @@ async def serve(config: Config, name: str, *, training: bool = False) -> AsyncIt
     if training:
         check_quantization(config, name, hf_config)
         estimate = await asyncio.to_thread(estimate_memory, hf_config, config, dtype, context)
-        check_memory(estimate, config, device, count_sampler_copies(config, device))
+        check_estimate(estimate, config, device, count_sampler_copies(config, device))
 
     async with AsyncExitStack() as stack:
         sampler: Sampler

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from sandgym.errors import ConfigError
-from sandgym.loops.callbacks import Callback, CallbackList
 from sandgym.loops.config import Config
-from sandgym.loops.prefix_monitor import PrefixMonitor
-from sandgym.loops.reward_monitor import RewardMonitor
+from sandgym.loops.reporting.callbacks import Callback, CallbackList
+from sandgym.loops.reporting.prefix_monitor import PrefixMonitor
+from sandgym.loops.reporting.reward_monitor import RewardMonitor
 from sandgym.runs.folder import RunFolder, remove_secrets
 from sandgym.utils.settings import flatten_keys
 

@@ -1,0 +1,1 @@
+"""What sees a run's episodes and metrics as they come: the display, trackers and monitors."""

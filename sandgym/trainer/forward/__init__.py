@@ -1,0 +1,1 @@
+"""From rows to log-probs: packing, and the passes through the model."""
