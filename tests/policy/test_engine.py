@@ -1,6 +1,7 @@
 """The embedded engine, against ordinary forward passes."""
 
 import asyncio
+import itertools
 import threading
 from collections import Counter
 from contextlib import closing
@@ -20,6 +21,7 @@ from sandgym.policy.engines.embedded import engine as embedded
 from sandgym.policy.engines.embedded import padded
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.engines.embedded.onednn import PackedLinear, pack_linear_layers
+from sandgym.policy.engines.embedded.query_blocks import split_into_blocks
 from sandgym.policy.engines.embedded.sequence import Distribution
 
 
@@ -157,6 +159,17 @@ def test_attention_in_blocks_gives_the_whole_masks_values_and_gradients():
     expected = torch.nn.functional.scaled_dot_product_attention(*qkv, visible, enable_gqa=True)
     gradients = (torch.autograd.grad(output.sin().sum(), qkv) for output in (actual, expected))
     torch.testing.assert_close((actual, next(gradients)), (expected, next(gradients)))
+
+
+def test_a_group_shares_a_block_and_no_block_grows_with_the_batch():
+    def make_paths(groups, size):
+        slots = itertools.count()
+        prompts = [list(itertools.islice(slots, 1000)) for _ in range(groups)]
+        return [np.array([*prompt, *itertools.islice(slots, 20)]) for prompt in prompts for _ in range(size)]
+
+    assert list(split_into_blocks(make_paths(3, 8), 2**16, "cpu")) == [slice(0, 8), slice(8, 16), slice(16, 24)]
+    assert max(block.stop - block.start for block in split_into_blocks(make_paths(60, 1), 2**16, "cpu")) <= 2
+    assert list(split_into_blocks(make_paths(60, 1), 2**16, "cuda")) == [slice(0, 60)]
 
 
 async def test_a_prompt_longer_than_one_step_is_prefilled_in_pieces(engine):

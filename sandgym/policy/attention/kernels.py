@@ -15,6 +15,7 @@ from sandgym.policy.precision import pick_matmul_dtype
 
 QUERY_BLOCK_SIZE = 128
 MAX_FLASH_HEAD_DIM = 256
+MAX_FOLDED_QUERIES = 32
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     """Compute attention under an additive [batch, 1, queries, keys] mask. With none, it is causal."""
+    has_few_queries = query.shape[2] <= MAX_FOLDED_QUERIES
+    if query.is_cpu and has_few_queries and mask is not None and not options.changes_softmax:
+        return _attend_with_folded_heads(query, key, value, mask, options.scale)
+
     output_dtype = query.dtype
     dtype = pick_matmul_dtype(output_dtype, query.device)
     if dtype != output_dtype:
@@ -61,6 +66,19 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, optio
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=is_causal, scale=options.scale, enable_gqa=is_grouped
     )
+
+
+def _attend_with_folded_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Treat the heads that share keys as more queries of one head, in float32.
+
+    With few queries, a CPU spends its time on reading and packing each head's keys. This reads them once.
+    """
+    batch, heads, queries, head_dim = query.shape
+    kv_heads = key.shape[1]
+    folded = query.reshape(batch, kv_heads, -1, head_dim).float()
+    mask = mask.float().repeat(1, 1, heads // kv_heads, 1)
+    output = scaled_dot_product_attention(folded, key.float(), value.float(), mask, scale=scale)
+    return output.reshape(batch, heads, queries, -1).to(query.dtype)
 
 
 def _fits_flash_attention(query: Tensor, mask: Tensor | None) -> bool:
