@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import sandgym
 from sandgym.loops.serving.inference import Inference
+from sandgym.policy.attention.interface import install_tree_attention, supports_tree_attention
 from sandgym.policy.engines.embedded.engine import EmbeddedEngine
 from sandgym.policy.models import load_model
 from sandgym.policy.precision import dither, pick_dtype, round_stochastically
@@ -84,6 +85,19 @@ def test_sampler_and_checkpoint_keep_the_gain_of_real_steps_in_bfloat16(lora, to
     print(f"float32 {float32_gain:.2f}, trainer {trainer_gain:.2f}, sampler and checkpoint {gains}")
     assert trainer_gain > 0.9 * float32_gain
     assert gains[0] == gains[1] > 0.95 * trainer_gain
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_rounding_in_bfloat16_does_not_cost_a_trained_model_its_tree_attention():
+    torch.manual_seed(0)
+    model = load_model(SMOL, torch.bfloat16, CPU)
+    for _ in range(8):
+        for parameter in model.model.layers[0].parameters():
+            parameter *= 1 + 0.01 * torch.randn(parameter.shape)
+        model.config._attn_implementation = "sdpa"
+        install_tree_attention(model)
+        assert supports_tree_attention(model)
 
 
 def test_float16_scales_a_small_gradient_and_computes_an_overflow_again(monkeypatch):

@@ -53,7 +53,8 @@ def install_tree_attention(model: Any) -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
     original = model.config.get_text_config()._attn_implementation
     try:
-        no_branch = model(input_ids=torch.tensor([[5, 9, 10]], device=model.device), use_cache=False).logits[0, -1]
+        ids = torch.tensor([pick_probe_ids(model, [5, 9, 10])], device=model.device)
+        no_branch = model(input_ids=ids, use_cache=False).logits[0, -1]
         _set_implementation(model, IMPLEMENTATION)
         early_branch = _run_with_branch(model, [5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 1, 2], branch=slice(1, 4))
         late_branch = _run_with_branch(model, [5, 9, 11, 12, 13, 10], [0, 1, 2, 3, 4, 2], branch=slice(2, 5))
@@ -71,10 +72,20 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
+def pick_probe_ids(model: Any, offsets: list[int]) -> list[int]:
+    """Pick the token ids at `offsets` from the middle of the vocabulary.
+
+    The first ids are control tokens, on which rounding in bfloat16 can move the logits more than a wrong mask does.
+    """
+    middle: int = model.get_input_embeddings().num_embeddings // 2
+    return [middle + offset for offset in offsets]
+
+
 def logits_are_close(model: Any, actual: Tensor, expected: Tensor) -> bool:
-    """Return whether two sets of logits [..., vocab] differ only by rounding in the model's dtype."""
+    """Return whether two sets of logits [..., vocab] differ only by a shift, and by the model's rounding."""
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
-    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    actual, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (actual, expected))
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
 def read_window(hf_config: Any, layer_index: int) -> int | None:
@@ -132,9 +143,10 @@ class _FixedMask:
         return BlockedMask([self._visible], query.dtype).attend(query, key, value, options)
 
 
-def _run_with_branch(model: Any, ids: list[int], positions: list[int], branch: slice) -> Tensor:
+def _run_with_branch(model: Any, offsets: list[int], positions: list[int], branch: slice) -> Tensor:
     """Return the last token's logits [vocab], with the tokens at `branch` hidden from all that come after them."""
     device = model.device
+    ids = pick_probe_ids(model, offsets)
     visible = torch.ones(len(ids), len(ids), dtype=torch.bool, device=device).tril()
     visible[branch.stop :, branch] = False
     attention = _FixedMask(visible)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sandgym.policy.attention.interface import is_out_of_memory, logits_are_close
+from sandgym.policy.attention.interface import is_out_of_memory, logits_are_close, pick_probe_ids
 from sandgym.policy.engines.embedded.cache_batch import stack_caches, take_cache
 from sandgym.policy.engines.embedded.sequence import Distribution, Sequence
 from sandgym.policy.models import Model, find_cache_argument, logits_at
@@ -122,21 +122,21 @@ class PaddedDecoder:
     def _test_prefill_on_cache(self) -> bool:
         """Test whether several tokens can be added to a cache. Some recurrent layers fail, or silently start afresh."""
         prefix = self._make_empty_prefix()
-        self._forward_alone(prefix, [5, 6, 7, 8])
-        return self._matches_fresh_pass(prefix, self._forward_alone(prefix, [9, 10]))
+        self._forward_alone(prefix, pick_probe_ids(self._model, [5, 6, 7, 8]))
+        return self._matches_fresh_pass(prefix, self._forward_alone(prefix, pick_probe_ids(self._model, [9, 10])))
 
     def _test_batch(self) -> bool:
         """Test whether sequences of different lengths decode together, and alone afterwards, as they would anyway."""
         prefixes = [self._make_empty_prefix(), self._make_empty_prefix()]
         if any(prefixes[0].cache.is_sliding):  # such a layer drops keys by their index, which padding shifts
             return False
-        self._forward_alone(prefixes[0], [5, 6, 7, 8, 9, 10, 11])
-        self._forward_alone(prefixes[1], [12, 13])
-        together = self._forward_batch(prefixes, [14, 15])
+        self._forward_alone(prefixes[0], pick_probe_ids(self._model, [5, 6, 7, 8, 9, 10, 11]))
+        self._forward_alone(prefixes[1], pick_probe_ids(self._model, [12, 13]))
+        together = self._forward_batch(prefixes, pick_probe_ids(self._model, [14, 15]))
         if not all(map(self._matches_fresh_pass, prefixes, together)):
             return False
         self._dissolve_batch()
-        new_ids = [16, 17] if self._reuses_caches else [16]
+        new_ids = pick_probe_ids(self._model, [16, 17] if self._reuses_caches else [16])
         return self._matches_fresh_pass(prefixes[1], self._forward_alone(prefixes[1], new_ids))
 
     def _matches_fresh_pass(self, prefix: _CachedPrefix, logits: Tensor) -> bool:
