@@ -8,7 +8,7 @@ from helpers import cli_in_process, load, rewards
 from task_checks import check
 
 import sandgym
-from sandgym.repair.edit import find_line
+from sandgym.repair.edit import replace_token
 from sandgym.repair.functions import read_functions
 from sandgym.repair.rewards import new_edits
 from sandgym.repair.tasks import list_tasks
@@ -32,10 +32,10 @@ def test_no_function_is_in_two_parts_and_the_prompt_says_nothing_of_any():
 def test_every_solution_restores_its_function():
     sources = {function.number: function.source for function in read_functions()}
     for task in (task for part in PARTS for task in list_tasks(part)):
-        _, old, new = shlex.split(task.steps[0].solution[1])
         buggy = task.files["solution.py"]
-        start = find_line(buggy, old)
-        assert buggy[:start] + new + buggy[start + len(old) :] == sources[int(task.id.split("-")[1])] != buggy
+        correct = sources[int(task.id.split("-")[1])]
+        *wrong, right = (replace_token(buggy, *shlex.split(edit)[1:]).split() for edit in task.steps[0].solution[1:])
+        assert right == correct.split() and right not in [buggy.split(), *wrong]
 
 
 def test_the_solutions_pay_and_no_cheat_does():
@@ -49,7 +49,7 @@ def test_the_tool_undoes_what_fails_and_only_new_edits_score():
     task = find_task("sum_to_n")
     wrong = "./edit 'return' 'return 1 +'"
     edits = "./edit 'sum(' 'max('", wrong, wrong, "./edit return return", "./edit return 'while 1: 0 #'", "./edit x"
-    commands = [*edits, task.steps[0].solution[1], "./edit 'return' 'return 2 +'", "python3 -B test.py"]
+    commands = [*edits, task.steps[0].solution[-1], "./edit 'return' 'return 2 +'", "python3 -B test.py"]
     [episode] = sandgym.run([task], agent={"name": "script", "commands": commands}, split=task.split)
     assert [turn.observation.removeprefix("Failed: ")[:9] for turn in episode.turns] == [
         *("not found", "Assertion", "Assertion", "Assertion", "TimeoutEr", "use ./edi"),

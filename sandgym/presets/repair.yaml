@@ -8,23 +8,24 @@ agent:
   system: Answer with one shell command.
 rewards:
   - name: sandgym.repair.rewards:new_edits
-    weight: 0.3
 drop_groups_by: reward
 limits:
   turns: 6
-  tokens_per_turn: 80
+  tokens_per_turn: 64
   observation_bytes: 1500
   command_seconds: 5
 concurrency: 64
-steps: 100
-sft_steps: 40
+steps: 56
+sft_steps: 16
 sft_batch: 8
-sft_lr: 1.0e-4
+sft_lr: 1.5e-4
 groups_per_step: 4
-group_size: 8
+group_size: 6
 max_refills: 0
 learner:
-  lr: 4.0e-5
+  lr: 2.0e-5
 loss:
   advantage: dr_grpo
 eval_every: 0
+checkpoint_every: 16
+keep_checkpoints: null  # for the warm start's

@@ -1,6 +1,7 @@
-"""`./edit OLD NEW` changes the first line of solution.py that starts with OLD, if the tests then pass.
+"""`./edit START NEW` finds the first line of solution.py that begins with START, and makes START's last token NEW.
 
-As OLD must start a line, nobody can guess at a bug without reading the code. This runs in the sandbox, many times
+So `./edit 'if n <' '<='` turns `if n < 3:` into `if n <= 3:`. The change is kept only if the tests then pass.
+As START must begin a line, nobody can guess at a bug without reading the code. This runs in the sandbox, many times
 an episode, so it imports next to nothing.
 """
 
@@ -8,6 +9,8 @@ import _signal  # type: ignore[import-not-found]
 import sys
 
 MAX_CPU_SECONDS = 0.5
+WORD_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+OPERATOR_CHARACTERS = "-+*/<>=!"
 
 
 def raise_timeout(*_: object) -> None:
@@ -45,14 +48,26 @@ def find_line(source: str, text: str) -> int | None:
     return next((start for start in list_line_starts(source) if source.startswith(text, start)), None)
 
 
-def edit(old: str, new: str) -> str:
+def drop_last_token(text: str) -> str:
+    """Take a word, an operator, or else one character off the end of `text`."""
+    return min(text.rstrip(WORD_CHARACTERS), text.rstrip(OPERATOR_CHARACTERS), text[:-1], key=len)
+
+
+def replace_token(source: str, start: str, new: str) -> str | None:
+    """Replace the last token of `start` in the first line that begins so. Returns None if no line does."""
+    start = start.strip()
+    offset = find_line(source, start)
+    if offset is None or not start:
+        return None
+    return source[:offset] + drop_last_token(start) + new + source[offset + len(start) :]
+
+
+def edit(start: str, new: str) -> str:
     """Try a replacement, and return what to tell the agent."""
     with open("solution.py") as file:
-        source = file.read()
-    start = find_line(source, old.lstrip())
-    if start is None:
+        source = replace_token(file.read(), start, new)
+    if source is None:
         return "Failed: not found."
-    source = source[:start] + new.lstrip() + source[start + len(old.lstrip()) :]
     if failure := find_failure(source):
         return f"Failed: {failure}."
     with open("solution.py", "w") as file:
@@ -61,4 +76,4 @@ def edit(old: str, new: str) -> str:
 
 
 if __name__ == "__main__":
-    print(edit(*sys.argv[1:]) if len(sys.argv) == 3 else "Failed: use ./edit OLD NEW")
+    print(edit(*sys.argv[1:]) if len(sys.argv) == 3 else "Failed: use ./edit START NEW")

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,8 +12,8 @@ from sandgym.envs.grading.graders import Grade
 from sandgym.envs.task import Step, Task, Verifier
 from sandgym.providers.base import Executable, Shell
 from sandgym.repair.bugs import find_bugs
-from sandgym.repair.edit import find_line, list_line_starts
 from sandgym.repair.functions import Function, read_functions
+from sandgym.repair.solutions import find_changed_token, write_solutions
 from sandgym.tasktools.mutate.operators import Mutation
 
 Part = Literal["train", "validation", "held out"]
@@ -23,9 +22,8 @@ Part = Literal["train", "validation", "held out"]
 PARTS: tuple[Part, ...] = ("train", "held out", "train", "validation", "train", "held out", "train", "held out")
 MAX_BUGS = {"train": 16, "validation": 10, "held out": 10}  # of one function
 TEST_SECONDS = 5
-INSTRUCTION = "Fix the bug in solution.py. `./edit OLD NEW` changes the start of a line, if test.py then passes."
+INSTRUCTION = "Fix the bug in solution.py. `./edit START NEW` changes the last token of START, if test.py then passes."
 EDIT = Executable(b"#!/usr/bin/env -S python3 -SB\n" + Path(__file__).with_name("edit.py").read_bytes())
-TOKEN = re.compile(r"\w+|[-+*/<>=!]+|\S")
 KINDS = {"constant": r"\d|True|False", "comparison": r"[<>]|[=!]=", "arithmetic": r"[-+*/]"}  # by the wrong token
 
 
@@ -49,11 +47,13 @@ def _find_all_bugs() -> dict[Function, list[Mutation]]:
 
 def list_tasks(part: Part) -> list[Task]:
     """List a part's tasks, in an order that mixes their functions."""
-    tasks = []
+    chosen = []
     numbers_by_name: dict[str, int] = {}  # some functions are twins, under one name
     for function, bugs in _find_all_bugs().items():
         if PARTS[numbers_by_name.setdefault(function.name, function.number) % len(PARTS)] == part:
-            tasks += [_make_task(function, bug, part) for bug in sorted(bugs, key=_hash)[: MAX_BUGS[part]]]
+            chosen += [(function, bug) for bug in sorted(bugs, key=_hash)[: MAX_BUGS[part]]]
+    solutions = write_solutions(chosen)
+    tasks = [_make_task(*bug, solution, part) for bug, solution in zip(chosen, solutions, strict=True)]
     return sorted(tasks, key=lambda task: _hash(task.id))
 
 
@@ -61,12 +61,11 @@ def _hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def _make_task(function: Function, bug: Mutation, part: Part) -> Task:
+def _make_task(function: Function, bug: Mutation, solution: tuple[str, ...], part: Part) -> Task:
     source = bug.apply(function.source)
-    old, new = find_edit(source, function.source)
     step = Step(
         instruction=INSTRUCTION,
-        solution=("cat solution.py", f"./edit {_quote(old)} {_quote(new)}"),
+        solution=solution,
         grader=RepairGrader(source, FunctionTestsGrader(function.tests, (function.name,), TEST_SECONDS)),
         verifier=Verifier(),
     )
@@ -85,30 +84,6 @@ def _make_task(function: Function, bug: Mutation, part: Part) -> Task:
     )
 
 
-def find_edit(buggy: str, correct: str) -> tuple[str, str]:
-    """Return the OLD and NEW that mend `buggy`. OLD goes from a line's start to the wrong token.
-
-    Where an earlier line starts alike, it starts on a line before the bug's.
-    """
-    tokens = list(TOKEN.finditer(buggy))[_find_wrong_token(buggy, correct) :]
-    end = next(token.end() for token in tokens if correct[tokens[0].start() :].endswith(buggy[token.end() :]))
-    starts = [start for start in list_line_starts(buggy) if start < end]
-    start = next(start for start in reversed(starts) if find_line(buggy, buggy[start:end]) == start)
-    return buggy[start:end], correct[start:].removesuffix(buggy[end:])
-
-
-def _find_wrong_token(buggy: str, correct: str) -> int:
-    pairs = zip(TOKEN.findall(buggy), TOKEN.findall(correct), strict=False)
-    return next(index for index, (token, right) in enumerate(pairs) if token != right)
-
-
 def _name_kind(bug: Mutation) -> str:
-    wrong_token = TOKEN.findall(bug.after)[_find_wrong_token(bug.after, bug.before)]
+    wrong_token = find_changed_token(bug.after, bug.before)[0]
     return next((kind for kind, pattern in KINDS.items() if re.match(pattern, wrong_token)), "logic")
-
-
-def _quote(text: str) -> str:
-    """Quote for the shell, also where that is not needed, so that a warm start shows one form."""
-    if "'" in text:
-        return shlex.quote(text) if re.search(r'["$`\\]', text) else f'"{text}"'
-    return f"'{text}'"
