@@ -43,7 +43,8 @@ async def test_the_agent_gets_what_its_bashrc_sets_and_the_grader_does_not(sandb
         assert (await grader.exec("echo $PWD,$FROM_RC")).output == "/app,\n"
 
 
-@pytest.mark.parametrize("user", ROOT_USERS)
+@pytest.mark.parametrize("user", [*ROOT_USERS, "root:50", "0:50"])
 async def test_root_in_any_spelling_cannot_open_the_supervisors_files(sandbox, user):
     await sandbox.become(user)
-    assert (await sandbox.exec("id -u; cat /proc/1/environ &>/dev/null || echo refused")).output == "0\nrefused\n"
+    command = "id -u; setpriv --regid=0 --keep-groups cat /proc/1/environ &>/dev/null || echo refused"
+    assert (await sandbox.exec(command)).output == "0\nrefused\n"

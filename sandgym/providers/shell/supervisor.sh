@@ -51,7 +51,8 @@ boot() {
 # Choose the user of the shells to come.
 select_user() {
     wanted_user=$1 user=$1 HOME=$image_home as_user=()
-    if [[ ${user:-0} == @(0|root|0:0|root:root) ]]; then drop_lease_capability || true; else drop_root; fi
+    [[ ${user:-0} == @(0|root|0:0|root:root) ]] || drop_root || return
+    [[ ${user:-0} != @(0|root)?(:*) ]] || drop_lease_capability || true
 }
 
 # Replace the shell with a fresh one for user $1, or for the image's user.
@@ -69,7 +70,8 @@ drop_lease_capability() {
     local lines line
     mapfile -t lines </proc/1/status # at once: for each `read`, the kernel would write it all again
     for line in "${lines[@]}"; do [[ $line != CapEff:* ]] || break; done
-    ((0x${line: -16} >> 28 & 1)) && hash setpriv && as_user=("${BASH_CMDS[setpriv]}" --inh-caps=-lease --bounding-set=-lease)
+    ((0x${line: -16} >> 28 & 1)) && hash setpriv &&
+        as_user=("${BASH_CMDS[setpriv]}" --inh-caps=-lease --bounding-set=-lease "${as_user[@]}")
 }
 
 # Set `as_user` to a command prefix that runs as `user`, and check that it works.
