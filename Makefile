@@ -48,7 +48,7 @@ test-models: setup
 test-gpu:
 	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/check_gpu.py
 
-test-docker: setup
+test-docker: setup model
 	scripts/docker-lab.sh $(BIN)/pytest -m 'docker and not soak'
 
 fuzz: setup
@@ -60,7 +60,7 @@ soak: setup vllm model fuzz
 test-vllm: setup vllm model
 	scripts/offline.sh $(BIN)/pytest -m vllm tests/vllm_suite
 
-test-ray: setup vllm
+test-ray: setup vllm model
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(LAB)/torchft -r scripts/torchft-requirements.txt
 	scripts/offline.sh env SANDGYM_TORCHFT=$(LAB)/torchft $(BIN)/pytest -m ray tests/ray_suite
 

@@ -1,4 +1,4 @@
-"""Real runs for the viewer, traces and exports to read, and a quick way to run those commands."""
+"""Real runs for the viewer, traces and exports to read."""
 
 from dataclasses import replace
 from unittest.mock import patch

@@ -1,6 +1,8 @@
 """Dropping old output when the context fills, and subclassing the built-in agents."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from endpoint import completion, error_response
@@ -54,3 +56,9 @@ async def test_a_subclass_changes_the_prompt_the_actions_and_the_observations(to
     episode = await play(make_task(), Terse(), scripted_policy(tokenizer, ["touch done", "submit"]))
     [(messages, _)] = episode.trajectory.conversations()
     assert episode.reward == 1 and messages[0].content.startswith("Task: ") and messages[2].content == "status 0"
+
+
+async def test_the_example_agent_plans_and_then_acts(tokenizer):
+    planner = runpy.run_path(str(Path(__file__).parents[2] / "examples/custom_agent.py"))["Planner"]()
+    episode = await play(make_task(), planner, scripted_policy(tokenizer, ["I will touch it.", "touch done", "done"]))
+    assert [turn.action for turn in episode.turns] == ["touch done"] and episode.solved

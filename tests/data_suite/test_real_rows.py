@@ -113,6 +113,7 @@ def import_instance(project, base):
     return {"images": {"aliases": {task.sandbox.image: build_image(project, base)}}, "retries": 0}
 
 
+@cache
 def find_official_failures(project, base, patch_columns):
     """Run an instance with no code of sandgym's, and return the tests that swebench's own report fails."""
     from swebench.harness.grading import get_eval_tests_report
@@ -137,10 +138,10 @@ def test_a_real_instance_is_graded_as_swebench_grades_it(project, provider, base
     settings = import_instance(project, base_image) | {"provider": provider}
     [fixed] = sandgym.run("rows", agent="oracle", **settings)
     assert fixed.reward == 1, (fixed.reason, fixed.turns, fixed.grader_output)
-    assert not find_official_failures(project, base_image, ["patch", "test_patch"])
+    assert not find_official_failures(project, base_image, ("patch", "test_patch"))
     [idle] = sandgym.run("rows", agent="nop", **settings)
     failures = {line.partition(" ")[2] for line in idle.grader_output.partition("\n\n")[0].splitlines()}
-    assert idle.reward == 0 and failures == find_official_failures(project, base_image, ["test_patch"])
+    assert idle.reward == 0 and failures == find_official_failures(project, base_image, ("test_patch",))
 
 
 @pytest.mark.parametrize("provider", ["local", "docker"])
@@ -188,7 +189,7 @@ def test_real_rows_import_or_are_refused_for_their_reason(file, count, reasons, 
 
 def test_a_training_step_runs_on_real_rows(base_image):
     images = import_instance("pipdeptree", base_image)["images"]
-    cli_in_process("tasks", "import", LAB / "rows" / TACO, "--out", "taco")
+    assert cli_in_process("tasks", "import", LAB / "rows" / TACO, "--out", "taco").returncode == 0
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     for name in ("rows", "taco"):
         settings = {"steps": 1, "groups_per_step": 1, "group_size": 2, "max_refills": 0, "eval": {"count": 1}}

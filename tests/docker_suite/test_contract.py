@@ -12,6 +12,7 @@ from nobody import CHECKOUT, pytest_as_nobody
 
 from sandgym import SandboxSpec
 from sandgym.contract import ProviderContract
+from sandgym.contract.network import NetworkContract
 
 pytestmark = pytest.mark.docker
 DEBIAN = SandboxSpec(image="debian:12")
@@ -23,7 +24,9 @@ class TestLocalImage(ProviderContract):
     outside = OUTSIDE
 
 
-class TestLocalHostTools(ProviderContract):
+class TestLocalHostTools(NetworkContract):
+    """The rest of its contract needs no `outside`, and is in `make test`."""
+
     config = {"provider": "local"}  # noqa: RUF012
     outside = OUTSIDE
 

@@ -9,6 +9,7 @@ import pytest
 WITHOUT_DEPENDENCIES = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["pydantic", "wrapt", "peft", "renderers", "tenacity", "pytest"]))
+sys.modules.update(dict.fromkeys(["gymnasium", "aiohttp", "docker", "cloudpickle"]))
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

@@ -79,7 +79,7 @@ async def test_workers_divide_boats_limits(monkeypatch):
     assert (provider._config.max_dollars, provider._config.requests_per_minute) == (2, 135)
     with FakeBoat(TRIAL) as boat:
         provider = BoatProvider(shares=3, base_url=boat.url)
-        with pytest.raises(ConfigError, match=r"trainer\.workers: 3 cannot each have a share of the plan's VMs"):
+        with pytest.raises(ConfigError, match=r"3 workers cannot share the plan's VMs .* trainer\.workers"):
             await provider.check(SandboxSpec())
         await provider.close()
 

@@ -54,7 +54,7 @@ class BoatConfig(Settings):
 def divide_limit(limit: int, shares: int, name: str) -> int:
     """Return one process's share of the limit called `name`. Raise ConfigError if that rounds down to nothing."""
     if 0 < limit < shares:
-        raise ConfigError(f"trainer.workers: {shares} cannot each have a share of {name} ({limit}); lower it")
+        raise ConfigError(f"{shares} workers cannot share {name} ({limit}); lower workers, or verl's trainer.workers")
     return limit // shares
 
 
