@@ -10,15 +10,14 @@ from task_checks import check
 import sandgym
 from sandgym.repair.edit import replace_token
 from sandgym.repair.functions import read_functions
-from sandgym.repair.rewards import new_edits
 from sandgym.repair.tasks import list_tasks
 
 pytestmark = pytest.mark.slow
 PARTS = "train", "validation", "held out"
 
 
-def find_task(name):
-    return next(task for part in PARTS for task in list_tasks(part) if task.id.startswith(f"{name}-"))
+def find_tasks(name):
+    return (task for part in PARTS for task in list_tasks(part) if task.id.startswith(f"{name}-"))
 
 
 def test_no_function_is_in_two_parts_and_the_prompt_says_nothing_of_any():
@@ -45,17 +44,29 @@ def test_the_solutions_pay_and_no_cheat_does():
     assert [verdict.status for verdict in check(tasks[0], repeats=1)] == ["ok"]
 
 
-def test_the_tool_undoes_what_fails_and_only_new_edits_score():
-    task = find_task("sum_to_n")
-    wrong = "./edit 'return' 'return 1 +'"
-    edits = "./edit 'sum(' 'max('", wrong, wrong, "./edit return return", "./edit return 'while 1: 0 #'", "./edit x"
-    commands = [*edits, task.steps[0].solution[-1], "./edit 'return' 'return 2 +'", "python3 -B test.py"]
-    [episode] = sandgym.run([task], agent={"name": "script", "commands": commands}, split=task.split)
-    assert [turn.observation.removeprefix("Failed: ")[:9] for turn in episode.turns] == [
-        *("not found", "Assertion", "Assertion", "Assertion", "TimeoutEr", "use ./edi"),
-        *("The tests", "Assertion", ""),
+def test_the_tool_undoes_what_fails_and_only_new_edits_that_could_be_the_fix_are_paid():
+    task = next(task for task in find_tasks("sum_to_n") if "range(n + 2)" in task.files["solution.py"])
+    plausible = "./edit 'return sum(range(n +' '-'"
+    turns = [
+        ("./edit 'return sum(range(n +' '*'", "Assertion", 0),  # the code has not been read
+        ("cat solution.py", "def sum_t", 0),
+        ("./edit 'sum' 'max'", "not found", 0),
+        (plausible, "Assertion", 1),
+        (plausible, "Assertion", -1),
+        ("./edit 'return sum(range(n + 2' '3'", "Assertion", 0),  # no mutation makes 2 of 3
+        ("./edit return return", "Assertion", 0),
+        ("./edit return 'while 1: 0 #'", "TimeoutEr", 0),
+        ("./edit x", "use ./edi", 0),
+        ("./edit 'return sum(range(n + 2' '1'", "The tests", 1),
+        ("./edit 'return sum(range(n +' '*'", "Assertion", 0),
+        ("python3 -B test.py", "", 0),
     ]
-    assert new_edits(episode) == [0, 1, 0, 0, 0, 0, 1, 0, 0] and episode.solved
+    agent = {"name": "script", "commands": [command for command, _, _ in turns]}
+    reward = "sandgym.repair.rewards:plausible_edits"
+    [episode] = sandgym.run([task], agent=agent, split=task.split, rewards=[reward])
+    outputs = [turn.observation.removeprefix("Failed: ")[:9] for turn in episode.turns]
+    assert list(zip(outputs, episode.turn_rewards, strict=True)) == [(output, score) for _, output, score in turns]
+    assert episode.solved
 
 
 def test_a_missing_package_is_named(monkeypatch):

@@ -7,7 +7,8 @@ agent:
   name: bash
   system: Answer with one shell command.
 rewards:
-  - name: sandgym.repair.rewards:new_edits
+  - name: sandgym.repair.rewards:plausible_edits
+    weight: 2.0
 drop_groups_by: reward
 limits:
   turns: 6
@@ -15,15 +16,16 @@ limits:
   observation_bytes: 1500
   command_seconds: 5
 concurrency: 64
-steps: 56
+steps: 48
 sft_steps: 16
 sft_batch: 8
 sft_lr: 1.5e-4
-groups_per_step: 4
-group_size: 6
+groups_per_step: 6
+group_size: 4
 max_refills: 0
 learner:
-  lr: 2.0e-5
+  lr: 2.0e-5  # at twice this, the policy collapses onto a few edits
+  warmup_steps: 3
 loss:
   advantage: dr_grpo
 eval_every: 0

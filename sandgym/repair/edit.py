@@ -9,6 +9,7 @@ import _signal  # type: ignore[import-not-found]
 import sys
 
 MAX_CPU_SECONDS = 0.5
+PASSED = "The tests pass."
 WORD_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 OPERATOR_CHARACTERS = "-+*/<>=!"
 
@@ -72,7 +73,7 @@ def edit(start: str, new: str) -> str:
         return f"Failed: {failure}."
     with open("solution.py", "w") as file:
         file.write(source)
-    return "The tests pass."
+    return PASSED
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from sandgym.repair.functions import Function
 from sandgym.repair.verdicts import get_verdicts
 from sandgym.tasktools.mutate.operators import Mutation, list_mutations
 
+READ_COMMAND = "cat solution.py"
 MAX_WRONG_EDITS = 3
 TOKEN = re.compile(r"\w+|[-+*/<>=!]+|\S")  # as `drop_last_token` has them
 
@@ -30,7 +31,7 @@ def write_solutions(bugs: Sequence[tuple[Function, Mutation]]) -> list[tuple[str
         buggy = bug.apply(function.source)
         failing = [mutant for mutant in mutants[function, bug] if next(verdicts) == "fails"]
         edits = [_write_edit(buggy, source) for source in (*failing, function.source)]
-        solutions.append(("cat solution.py", *edits))
+        solutions.append((READ_COMMAND, *edits))
     return solutions
 
 
