@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAB := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sandgym-lab
 
+# The suites' environments are installed uncompiled. With this set, each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup namespaces demo vllm cuda-vllm cuda-verl model test test-slow test-models test-gpu test-docker test-vllm test-verl test-ray test-harbor test-agents test-more-agents test-data test-viewer test-install fuzz soak lint docs bench
 
 setup: namespaces .venv/installed

@@ -47,9 +47,8 @@ def install(venv: Path, scratch: Path) -> Path:
     """Fill the venv, and return the unpacked source."""
     run(sys.executable, "-m", "venv", "--clear", venv)
     pip = [venv / "bin/pip", "--quiet", "--disable-pip-version-check"]
-    run(
-        *pip, "install", "-c", CONSTRAINTS, "torch", "numba", "setuptools", "setuptools-rust", "setuptools-scm", "wheel"
-    )
+    pip_install = [*pip, "install", "--no-compile", "--constraint", CONSTRAINTS]
+    run(*pip_install, "torch", "numba", "setuptools", "setuptools-rust", "setuptools-scm", "wheel")
     only_source = ["--no-deps", "--no-binary", "vllm", "--no-build-isolation", "--dest", scratch]
     environment = os.environ | {"VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": VERSION}
     run(*pip, "download", *only_source, f"vllm=={VERSION}", env=environment)
@@ -59,8 +58,8 @@ def install(venv: Path, scratch: Path) -> Path:
     with tarfile.open(archive) as tar:
         tar.extractall(scratch, filter="data")
     source = scratch / f"vllm-{VERSION}"
-    run(*pip, "install", "-c", CONSTRAINTS, "-r", source / "requirements/common.txt")
-    run(*pip, "install", "--no-deps", f"vllm=={VERSION}")
+    run(*pip_install, "-r", source / "requirements/common.txt")
+    run(*pip_install, "--no-deps", f"vllm=={VERSION}")
     return source
 
 

@@ -10,7 +10,8 @@ site_packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[
 
 [ -x "$lab/bin/pip" ] || .venv/bin/python -m venv "$lab"
 echo "import site; site.addsitedir('$(site_packages .venv)')" >"$(site_packages "$lab")/base.pth"
-"$lab/bin/pip" install --quiet --constraint constraints.txt swebench==4.1.0 swesmith==0.0.9 datasets==5.2.0 reasoning-gym==0.1.25
+"$lab/bin/pip" install --quiet --no-compile --constraint constraints.txt \
+    swebench==4.1.0 swesmith==0.0.9 datasets==5.2.0 reasoning-gym==0.1.25
 
 if [ ! -d "$lab/rows" ]; then
     "${pip[@]}" download --no-deps --only-binary :all: --python-version 3.13.14 --dest "$lab/wheel" nemo-gym==0.7.0

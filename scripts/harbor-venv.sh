@@ -11,5 +11,5 @@ if [ ! -d "$1/lib/python3.12/site-packages/torch" ]; then
     fi
     micromamba create --quiet --yes --prefix "$1" --channel conda-forge python=3.12 pip 'pytorch=2.13.0=cpu_generic*'
 fi
-install="install --quiet --root-user-action=ignore --no-deps"
+install="install --quiet --root-user-action=ignore --no-compile --no-deps"
 "$1/bin/python" -m pip $install --requirement scripts/harbor-requirements.txt --editable .
