@@ -134,4 +134,5 @@ class Router(Provider):
 
 def _routing_key(spec: SandboxSpec) -> tuple[object, ...]:
     """Return the parts of `spec` on which the choice of provider depends."""
-    return spec.provider, spec.has_image, bool(spec.compose), spec.networks, spec.other_users, spec.workdir
+    needs = spec.has_image, bool(spec.compose), spec.networks, spec.other_users, spec.keep_processes, bool(spec.mounts)
+    return spec.provider, spec.workdir, *needs

@@ -14,6 +14,7 @@ from sandgym.providers.images.config import ImageConfig
 from sandgym.providers.images.dockerfile import apply_aliases
 from sandgym.providers.images.spec import make_image_spec
 from sandgym.providers.local.provider import LocalProvider
+from sandgym.providers.router import Router
 from sandgym.utils.aio import Once
 
 
@@ -50,6 +51,21 @@ def test_with_no_provider_that_can_both_reasons_are_given(tmp_path):
     assert "docker: no Docker engine" in result.stderr or "docker: the docker provider" in result.stderr
     result = cli("run", "hello", "--agent", "nop", "--provider", "docker")
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("need", [{"keep_processes": True}, {"mounts": {"/data": Path("/usr")}}])
+async def test_an_earlier_task_does_not_choose_for_one_that_needs_more(monkeypatch, need):
+    async def refuse_the_need(self, spec):
+        if spec != SandboxSpec():
+            raise ConfigError("it needs more")
+        return []
+
+    monkeypatch.setattr(LocalProvider, "check", refuse_the_need)
+    router = Router(None, ImageConfig())
+    await router.check(SandboxSpec())
+    with pytest.raises(ConfigError, match=r"local: it needs more\. docker:"):
+        await router.check(SandboxSpec(**need))
+    await router.close()
 
 
 def test_every_verb_that_the_harbor_provider_sends_is_a_method_of_its_host():
