@@ -1,6 +1,7 @@
 """Trains the `repair` preset with two seeds and two controls, and scores each model on the held-out tasks.
 
-`python benchmarks/repair.py FOLDER` keeps its runs there. Two of them go at a time, on one thread each.
+`python benchmarks/repair.py FOLDER` keeps its runs there. Two of them go at a time, on one thread each. A run that
+has finished there is not repeated.
 """
 
 import json
@@ -12,20 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SANDGYM = sys.executable, "-m", "sandgym"
-WARM_STEPS = 16
+WARM_STEPS = 24
 WARM = f"checkpoints/step-{WARM_STEPS:06}"
 FINAL = "checkpoints/final"
 GREEDY = "sampling.temperature=0"
-FAST = "eval.enabled=false", "checkpoint_every=0"
+TRAIN = "train", "repair", "eval.enabled=false"
+EVALUATE = "run", "--config", "repair", "tasks=sandgym.repair:HELD_OUT"
 
 EVALUATIONS = {
+    "stock": ["seed=1"],
     "warm-1": [f"model=seed-1/{WARM}", "seed=1"],
     "rl-1": [f"model=seed-1/{FINAL}", "seed=1"],
     "warm-2": [f"model=seed-2/{WARM}", "seed=2"],
     "rl-2": [f"model=seed-2/{FINAL}", "seed=2"],
     "shuffled-1": [f"model=shuffled/{FINAL}", "seed=1"],
     "sft-1": [f"model=more-sft/{FINAL}", "seed=1"],
-    "stock": [],
     "warm-1-greedy": [f"model=seed-1/{WARM}", GREEDY],
     "rl-1-greedy": [f"model=seed-1/{FINAL}", GREEDY],
 }
@@ -40,13 +42,17 @@ COMPARISONS = [
 ]
 
 
-def run_all(command: list[str], overrides_by_run: dict[str, list[str]]) -> None:
+def run_all(command: tuple[str, ...], overrides_by_run: dict[str, list[str]]) -> None:
     """Run a command of sandgym's once for each entry, into the folder of its name."""
 
     def run(name: str) -> None:
+        marker = Path(f"{name}.finished")
+        if marker.exists():
+            return
         with open(f"{name}.log", "w") as log:
             arguments = [*SANDGYM, *command, "--out", name, *overrides_by_run[name]]
             subprocess.run(arguments, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True)
+        marker.touch()
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, overrides_by_run))
@@ -55,7 +61,7 @@ def run_all(command: list[str], overrides_by_run: dict[str, list[str]]) -> None:
 def count_sft_steps(run: str) -> int:
     """Count the steps of SFT that would take as long as all of `run`'s steps did."""
     lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-    seconds = [line["rollout_seconds"] + line["update_seconds"] for line in lines if "update_seconds" in line]
+    seconds = [line["seconds"] for line in lines if "update_seconds" in line]
     return round(sum(seconds) / statistics.median(seconds[:WARM_STEPS]))
 
 
@@ -67,16 +73,16 @@ def print_comparison(a: str, b: str) -> None:
 
 
 def main(folder: Path) -> None:
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
-    run_all(["train", "repair"], {"seed-1": ["seed=1"], "seed-2": ["seed=2", "eval.enabled=false"]})
+    run_all(TRAIN, {"seed-1": ["seed=1"], "seed-2": ["seed=2"]})
     steps = count_sft_steps("seed-1")
     controls = {
-        "shuffled": ["seed=1", "shuffle_rewards=true", *FAST],
-        "more-sft": ["seed=1", f"steps={steps}", f"sft_steps={steps}", *FAST],
+        "shuffled": ["seed=1", "shuffle_rewards=true"],
+        "more-sft": ["seed=1", f"steps={steps}", f"sft_steps={steps}", "checkpoint_every=0"],
     }
-    run_all(["train", "repair"], controls)
-    run_all(["run", "--config", "repair", "tasks=sandgym.repair:HELD_OUT"], EVALUATIONS)
+    run_all(TRAIN, controls)
+    run_all(EVALUATE, EVALUATIONS)
     print("| A | B | Tasks | Success of A | Of B | B - A, in points |")
     for pair in COMPARISONS:
         print_comparison(*pair)

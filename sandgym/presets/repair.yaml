@@ -16,10 +16,10 @@ limits:
   observation_bytes: 1500
   command_seconds: 5
 concurrency: 64
-steps: 48
-sft_steps: 16
+steps: 72
+sft_steps: 24
 sft_batch: 8
-sft_lr: 1.5e-4
+sft_lr: 1.0e-4
 groups_per_step: 6
 group_size: 4
 max_refills: 0
@@ -29,5 +29,5 @@ learner:
 loss:
   advantage: dr_grpo
 eval_every: 0
-checkpoint_every: 16
+checkpoint_every: 24
 keep_checkpoints: null  # for the warm start's
