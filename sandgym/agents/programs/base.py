@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from pydantic import model_validator
 
 from sandgym.agents.external import ExternalAgent, ModelAccess
-from sandgym.agents.gateway.codecs.base import warn_once
 from sandgym.agents.gateway.relay_client import Launch
 from sandgym.agents.mcp.servers import McpServer, read_mcp_servers
 from sandgym.agents.programs.installation import INSTALLED, Installation
@@ -18,6 +17,7 @@ from sandgym.envs.task import Task
 from sandgym.errors import ConfigError, SandboxError
 from sandgym.policy.chat import Chat
 from sandgym.providers.base import Capabilities
+from sandgym.utils.logs import warn_once
 
 UNKNOWN_CONTEXT = 128_000  # what a program is told of an endpoint, which says when its context is full
 CHECK_SECONDS = 60

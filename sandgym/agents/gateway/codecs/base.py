@@ -1,22 +1,19 @@
 """What the codecs share: the request that they all read into, and the interface that the server calls."""
 
 import json
-import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from sandgym.policy.reply import Reply, ReplyOptions
 from sandgym.records import Message, ToolSpec
+from sandgym.utils.logs import warn_once
 from sandgym.utils.settings import describe_validation_error
 from sandgym.utils.text import replace_surrogates
-
-log = logging.getLogger(__name__)
 
 MODEL = "policy"
 CONTEXT_OVERFLOW = "context_length_exceeded"
@@ -176,11 +173,6 @@ def refuse(feature: str) -> GatewayError:
 
 def warn_of_hosted_tool() -> None:
     warn_once("the agent's program offers a tool that a vendor's server would run; the model is not shown it")
-
-
-@cache
-def warn_once(message: str) -> None:
-    log.warning(message)
 
 
 def format_events(*events: Json) -> str:
