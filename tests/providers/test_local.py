@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import SANDGYM, children_of, eventually, find_pids, unique_sleep, write_task
+from helpers import SANDGYM, children_of, cli, eventually, find_pids, unique_sleep, write_task
 
 import sandgym
 from sandgym.contract import ProviderContract
@@ -145,6 +145,18 @@ async def test_a_launcher_that_was_killed_is_replaced_and_its_sandboxes_go_on(pr
         assert await run_in_new_sandbox(provider, "echo new") == "new\n"
         async with sandbox.grading() as grader:
             assert (await grader.exec("echo old")).output == "old\n"
+
+
+def test_signals_that_the_host_ignores_or_blocks_work_in_a_sandbox(tmp_path):
+    def as_a_background_job_under_nohup():
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    task = write_task(tmp_path / "t", solution="grep -E 'Sig(Blk|Ign)' /proc/self/status")
+    cli("run", task, "--agent", "oracle", "--out", "run", preexec_fn=as_a_background_job_under_nohup, check=True)
+    [episode] = sandgym.RunFolder.open("run").episodes()
+    assert episode.turns[0].observation.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
 
 
 async def test_the_supervisor_is_closed_to_the_agent_and_shows_nothing_of_the_host(provider):

@@ -77,6 +77,18 @@ class Launcher:
         chroot_init.kill_user(uid)
 
 
+def _reset_signals() -> None:
+    """Undo what the host ignores or blocks, as `nohup` does, since every sandboxed program would inherit it.
+
+    That also removes Python's handler of SIGINT, with which a sandbox could interrupt its process 1.
+    """
+    kept = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}  # Python relies on ignoring the last two
+    for number in signal.valid_signals() - kept:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the inits
+
+
 def main() -> None:
     """Serve calls on the socket that is stdin."""
     endpoint = wire.Endpoint(socket.socket(fileno=os.dup(0)))
@@ -88,8 +100,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     linux.rename_process("sandgym")
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # with a handler, a sandbox could send it to its process 1
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the inits
+    _reset_signals()
     sys.meta_path.clear()  # a later import could find a sandbox's files
     gc.freeze()  # so that no child copies pages only to collect in them
     launcher = Launcher()
