@@ -32,9 +32,13 @@ def test_the_demo_trains(tmp_path, source):
     where = subprocess.check_output([venv / "bin/python", "-c", "import sandgym; print(sandgym.__file__)"], text=True)
     assert Path(where.strip()).is_relative_to(venv)
 
-    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "--json"]
-    command += ["eval.count=1", "groups_per_step=1", "group_size=2", "agent.examples=[]"]
-    assert [line["step"] for line in json_lines(subprocess.check_output(command, text=True))] == [0, 1, 2]
+    command = [venv / "bin/sandgym", "train", "demo", "steps=2", "--json", "eval.enabled=false"]
+    command += ["groups_per_step=1", "group_size=2", "agent.examples=[]"]
+    # The two episodes' rewards differ whatever they do, so that each step trains.
+    Path("ranks.py").write_text("def by_position(episodes):\n    return [0.1, 0.2]")
+    command += ["rewards=[{name: 'ranks:by_position', group: true}]", "drop_groups_by=reward"]
+    lines = json_lines(subprocess.check_output(command, text=True))
+    assert [line["step"] for line in lines if line.get("grad_norm")] == [1, 2]
 
 
 @pytest.mark.install

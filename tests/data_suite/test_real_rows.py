@@ -191,12 +191,15 @@ def test_a_training_step_runs_on_real_rows(base_image):
     images = import_instance("pipdeptree", base_image)["images"]
     assert cli_in_process("tasks", "import", LAB / "rows" / TACO, "--out", "taco").returncode == 0
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings = {"steps": 1, "groups_per_step": 1, "group_size": 2, "eval": {"enabled": False}}
+    # The model solves neither, so its episodes need another reason to differ.
+    Path("ranks.py").write_text("def by_position(episodes):\n    return [0.1, 0.2]")
+    settings |= {"rewards": [{"name": "ranks:by_position", "group": True}], "drop_groups_by": "reward"}
+    limits = {"turns": 1, "tokens_per_turn": 16}
     for name in ("rows", "taco"):
-        settings = {"steps": 1, "groups_per_step": 1, "group_size": 2, "max_refills": 0, "eval": {"count": 1}}
-        limits = {"turns": 1, "tokens_per_turn": 16}
         folder = sandgym.train(tasks=name, model=model, dtype="float32", images=images, limits=limits, **settings)
-        assert [episode.reward for episode in folder.episodes() if episode.split == "train"] == [0, 0]
-        assert 1 in [line["step"] for line in folder.metrics()]
+        assert [episode.task_reward for episode in folder.episodes()] == [0, 0]
+        assert folder.metrics()[-1]["grad_norm"] > 0
 
 
 def test_a_data_set_is_read_through_the_hub_library(own_cache):

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 import pytest
 from helpers import DONE_TEST, REWARD, cli, write_task
 from lab import ALIASES, IMAGES, docker
+from packaging.version import Version
 
 import sandgym
 from sandgym import SandboxSpec
@@ -68,10 +69,20 @@ def test_a_busybox_image_runs_as_its_user_or_is_told_that_it_needs_bash(provider
     assert lacks_bash.reward is None and "has no bash" in lacks_bash.reason
 
 
+def can_copy_heredocs(provider):
+    if provider == "docker":
+        return subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode == 0
+    version = subprocess.check_output(["buildah", "--version"], text=True).split()[2]
+    return Version(version) >= Version("1.33")
+
+
 @on_both
 def test_a_heredoc_builds_or_names_a_builder_that_can(provider, tmp_path):
     [episode] = run(image_task(tmp_path / "t", "COPY <<EOF /w/done\nEOF"), provider, "nop")
-    assert episode.reward == 1 or "docker-buildx" in episode.reason
+    if can_copy_heredocs(provider):
+        assert episode.reward == 1, episode.reason
+    else:
+        assert episode.reward is None and "docker-buildx" in episode.reason
 
 
 RUN_HEREDOCS = """
