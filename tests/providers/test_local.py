@@ -156,7 +156,9 @@ def test_signals_that_the_host_ignores_or_blocks_work_in_a_sandbox(tmp_path):
     task = write_task(tmp_path / "t", solution="grep -E 'Sig(Blk|Ign)' /proc/self/status")
     cli("run", task, "--agent", "oracle", "--out", "run", preexec_fn=as_a_background_job_under_nohup, check=True)
     [episode] = sandgym.RunFolder.open("run").episodes()
-    assert episode.turns[0].observation.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
+    _, blocked, _, ignored = episode.turns[0].observation.split()
+    mask = int(blocked, 16) | int(ignored, 16)
+    assert [number for number in signal.valid_signals() if mask & (1 << (number - 1))] == []  # glibc keeps two
 
 
 async def test_the_supervisor_is_closed_to_the_agent_and_shows_nothing_of_the_host(provider):
