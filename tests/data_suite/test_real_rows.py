@@ -14,6 +14,7 @@ import pytest
 from helpers import cli_in_process, json_lines, load, rewards
 from lab import REGISTRY, docker
 from repositories import import_rows
+from tiny import tiny_model
 
 import sandgym
 from sandgym.envs.grading.repository.patches import parse_patch
@@ -187,17 +188,19 @@ def test_real_rows_import_or_are_refused_for_their_reason(file, count, reasons, 
     assert (len(load("set").fixed) if Path("set").exists() else 0) == count
 
 
-def test_a_training_step_runs_on_real_rows(base_image):
+def test_a_training_step_runs_on_real_rows(base_image, tokenizer):
     images = import_instance("pipdeptree", base_image)["images"]
     assert cli_in_process("tasks", "import", LAB / "rows" / TACO, "--out", "taco").returncode == 0
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    shape = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    tiny_model(eos_token_id=tokenizer.eos_token_id, **shape).save_pretrained("model")
+    tokenizer.save_pretrained("model")
     settings = {"steps": 1, "groups_per_step": 1, "group_size": 2, "eval": {"enabled": False}}
     # The model solves neither, so its episodes need another reason to differ.
     Path("ranks.py").write_text("def by_position(episodes):\n    return [0.1, 0.2]")
     settings |= {"rewards": [{"name": "ranks:by_position", "group": True}], "drop_groups_by": "reward"}
     limits = {"turns": 1, "tokens_per_turn": 16}
     for name in ("rows", "taco"):
-        folder = sandgym.train(tasks=name, model=model, dtype="float32", images=images, limits=limits, **settings)
+        folder = sandgym.train(tasks=name, model="model", dtype="float32", images=images, limits=limits, **settings)
         assert [episode.task_reward for episode in folder.episodes()] == [0, 0]
         assert folder.metrics()[-1]["grad_norm"] > 0
 
