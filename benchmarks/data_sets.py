@@ -49,18 +49,14 @@ class StopAgent:
         raise sandgym.RunError("started")
 
 
-def _count_mb(*folders: Path) -> float:
-    return int(subprocess.check_output(["du", "-scB1", *folders]).split()[-2]) / 1e6
+def _count_mb(folder: Path) -> float:
+    return int(subprocess.check_output(["du", "-sB1", folder]).split()[0]) / 1e6
 
 
 def measure_images() -> Iterator[Comparison]:
     """Run a task on each of fifty images that add 2 MB to one base, and compare the disk used with the base's size."""
     lab = Path(os.environ["SANDGYM_LAB"])
     registry = os.environ["SANDGYM_LAB_REGISTRY"]
-    stores = {"sandgym's store": lab / "cache/sandgym", "buildah's": lab / "buildah"}
-    for folder in stores.values():
-        folder.mkdir(parents=True, exist_ok=True)
-    before = {name: _count_mb(folder) for name, folder in stores.items()}
     size = subprocess.check_output(["docker", "inspect", "--format={{.Size}}", f"{registry}/base"])
     dockerfile = f"FROM {registry}/base\nRUN head -c {BASE_MB * 10**6 - int(size)} /dev/urandom >/padding"
     subprocess.run(["docker", "build", "-q", "-t", f"{registry}/large", "-"], input=dockerfile.encode(), check=True)
@@ -77,7 +73,8 @@ def measure_images() -> Iterator[Comparison]:
             tasks.append(sandgym.Task(steps=(step,), sandbox=sandgym.SandboxSpec(build=context)))
         episodes = sandgym.run(tasks, agent="nop", provider="local", concurrency=4, out=Path(scratch, "out"))
     assert all(episode.solved for episode in episodes)
-    used = {name: _count_mb(folder) - before[name] for name, folder in stores.items()}
+    # The stores count whole, as an earlier benchmark may have put the base's first layer there.
+    used = {"sandgym's store": _count_mb(lab / "cache/sandgym/images"), "buildah's": _count_mb(lab / "buildah")}
     detail = ", and ".join(f"{megabytes:.0f} MB in {name}" for name, megabytes in used.items())
     yield Comparison("disk_of_50_images", used["sandgym's store"] / BASE_MB, f"{detail}, on a base of {BASE_MB} MB")
 
