@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -121,24 +122,36 @@ def test_with_no_address_ray_is_started_here_and_sigterm_leaves_a_checkpoint(tin
 @pytest.mark.timeout(600)
 def test_a_run_on_vllm_learns_through_the_loss_of_a_node(tiny_folder, on_ray, cluster, caplog):
     sleep = unique_sleep()
+    gate = Path("gate").absolute()
 
     class Lingerer(Speaker):
-        """Leaves a process in each sandbox, and gives the node time to die while episodes are in flight."""
+        """Leaves a process in each sandbox, and stays in flight for as long as the gate is there."""
 
         async def run(self, env, chat):
             await super().run(env, chat)
-            await env.step(f"{sleep} & sleep 0.5")
+            await env.step(f"{sleep} &")
+            while gate.exists():
+                await asyncio.sleep(0.05)
 
-    def kill_a_node(metrics):
-        if metrics["step"] == 6:
-            assert eventually(lambda: len(find_pids(sleep)) > 8)  # more than one worker's share
+    def kill_a_node():
+        try:
+            assert eventually(lambda: len(find_pids(sleep)) > 8, 120)  # more than one worker's share
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        finally:
+            gate.unlink()
+
+    killer = threading.Thread(target=kill_a_node)  # as no batch starts while a callback runs
+
+    def start_killer(metrics):
+        if metrics["step"] == 6:
+            gate.touch()
+            killer.start()
 
     model = save_wide_model(tiny_folder, Path("wide").absolute())
     settings = {"steps": 14, "groups_per_step": 2, "group_size": 8, "max_staleness": 1, "concurrency": 16}
     config = tiny_config(model, engine="vllm", limits={"tokens_per_turn": 1, "context": 256}, eval_every=0, **settings)
     try:
-        run = sandgym.train(config, agent=Lingerer, callbacks=kill_a_node, **on_ray)
+        run = sandgym.train(config, agent=Lingerer, callbacks=start_killer, **on_ray)
     finally:
         cluster.add_sandbox_node()
 
