@@ -1,7 +1,7 @@
 """Trains the `repair` preset with two seeds and two controls, and scores each model on the held-out tasks.
 
-`python benchmarks/repair.py FOLDER` keeps its runs there. Two of them go at a time, on one thread each. A run that
-has finished there is not repeated.
+`python benchmarks/repair.py FOLDER [KEY=VALUE ...]` keeps its runs there, and gives each of them those settings.
+Two go at a time, on one thread each. After an interruption, the same command resumes them.
 """
 
 import json
@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SANDGYM = sys.executable, "-m", "sandgym"
-WARM_STEPS = 24
+WARM_STEPS = 40
 WARM = f"checkpoints/step-{WARM_STEPS:06}"
 FINAL = "checkpoints/final"
 GREEDY = "sampling.temperature=0"
-TRAIN = "train", "repair", "eval.enabled=false"
-EVALUATE = "run", "--config", "repair", "tasks=sandgym.repair:HELD_OUT"
+SETTINGS = sys.argv[2:]
+TRAIN = "train", "repair", "eval.enabled=false", *SETTINGS
+EVALUATE = "run", "--config", "repair", "tasks=sandgym.repair:HELD_OUT", *SETTINGS
 
 EVALUATIONS = {
     "stock": ["seed=1"],
@@ -46,13 +47,9 @@ def run_all(command: tuple[str, ...], overrides_by_run: dict[str, list[str]]) ->
     """Run a command of sandgym's once for each entry, into the folder of its name."""
 
     def run(name: str) -> None:
-        marker = Path(f"{name}.finished")
-        if marker.exists():
-            return
-        with open(f"{name}.log", "w") as log:
-            arguments = [*SANDGYM, *command, "--out", name, *overrides_by_run[name]]
+        with open(f"{name}.log", "a") as log:
+            arguments = [*SANDGYM, *command, *overrides_by_run[name], "--out", name, "--resume"]
             subprocess.run(arguments, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True)
-        marker.touch()
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, overrides_by_run))
@@ -78,10 +75,10 @@ def main(folder: Path) -> None:
     run_all(TRAIN, {"seed-1": ["seed=1"], "seed-2": ["seed=2"]})
     steps = count_sft_steps("seed-1")
     controls = {
-        "shuffled": ["seed=1", "shuffle_rewards=true"],
-        "more-sft": ["seed=1", f"steps={steps}", f"sft_steps={steps}", "checkpoint_every=0"],
+        "shuffled": ["shuffle_rewards=true"],
+        "more-sft": [f"steps={steps}", f"sft_steps={steps}"],
     }
-    run_all(TRAIN, controls)
+    run_all((*TRAIN, "seed=1", f"restore=seed-1/{WARM}"), controls)
     run_all(EVALUATE, EVALUATIONS)
     print("| A | B | Tasks | Success of A | Of B | B - A, in points |")
     for pair in COMPARISONS:

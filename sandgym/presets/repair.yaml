@@ -17,7 +17,7 @@ limits:
   command_seconds: 5
 concurrency: 64
 steps: 72
-sft_steps: 24
+sft_steps: 40
 sft_batch: 8
 sft_lr: 1.0e-4
 groups_per_step: 6
@@ -29,5 +29,5 @@ learner:
 loss:
   advantage: dr_grpo
 eval_every: 0
-checkpoint_every: 24
+checkpoint_every: 40
 keep_checkpoints: null  # for the warm start's
