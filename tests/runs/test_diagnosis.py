@@ -30,7 +30,7 @@ def paying(pays):
     return [make(number) for number in range(16)]
 
 
-def diagnose(run):
+def check_findings(run):
     """Return the findings by name, once each is seen to have a figure, real episodes and real keys."""
     findings = sandgym.diagnose(run)
     ids = {episode.id for episode in sandgym.RunFolder.open(getattr(run, "path", run)).episodes()}
@@ -40,6 +40,11 @@ def diagnose(run):
         assert re.search(r"\d", finding.figure) and finding.examples and ids.issuperset(finding.examples)
         assert keys.issuperset(finding.keys) and all(f"`{key}`" in finding.advice for key in finding.keys)
     return {finding.name: finding for finding in findings}
+
+
+def diagnose(run):
+    """Return the findings that do not depend on the machine's speed: on a busy one, any learner may wait."""
+    return {name: finding for name, finding in check_findings(run).items() if name != "waiting"}
 
 
 def train_and_diagnose(folder, **changes):
@@ -176,8 +181,12 @@ class Sleeper(Speaker):
 
 @pytest.mark.slow
 def test_a_learner_that_mostly_waits(tiny_folder):
-    findings = train_and_diagnose(tiny_folder, agent=Sleeper, steps=2, group_size=24)
-    assert list(findings) == ["waiting"] and "of their time in commands" in findings["waiting"].figure
+    run = sandgym.train(tiny_config(tiny_folder, agent=Sleeper, steps=2, group_size=24, eval={"enabled": False}))
+    assert "of their time in commands" in check_findings(run)["waiting"].figure
+
+    half_waiting = [line | {"seconds": 2 * line.get("rollout_seconds", 0)} for line in run.metrics()]
+    write_files(run.path, {"metrics.jsonl": "".join(json.dumps(line) + "\n" for line in half_waiting)})
+    assert "waiting" not in check_findings(run)
 
 
 @pytest.mark.slow
