@@ -3,8 +3,8 @@
 import asyncio
 import os
 import subprocess
-import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -140,12 +140,13 @@ def test_a_run_on_vllm_learns_through_the_loss_of_a_node(tiny_folder, on_ray, cl
         finally:
             gate.unlink()
 
-    killer = threading.Thread(target=kill_a_node)  # as no batch starts while a callback runs
+    background = ThreadPoolExecutor(1)  # as no batch starts while a callback runs
+    kills = []
 
     def start_killer(metrics):
         if metrics["step"] == 6:
             gate.touch()
-            killer.start()
+            kills.append(background.submit(kill_a_node))
 
     model = save_wide_model(tiny_folder, Path("wide").absolute())
     settings = {"steps": 14, "groups_per_step": 2, "group_size": 8, "max_staleness": 1, "concurrency": 16}
@@ -153,8 +154,10 @@ def test_a_run_on_vllm_learns_through_the_loss_of_a_node(tiny_folder, on_ray, cl
     try:
         run = sandgym.train(config, agent=Lingerer, callbacks=start_killer, **on_ray)
     finally:
+        background.shutdown()
         cluster.add_sandbox_node()
 
+    kills[0].result()
     assert "a rollout worker was lost" in caplog.text
     lines = run.metrics()[1:]
     assert lines[0]["reward_mean"] < 0.5 and sum(line["reward_mean"] for line in lines[-3:]) / 3 > 0.8
