@@ -12,13 +12,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sandgym.loops.config import load_config
+from sandgym.utils.settings import parse_overrides
+
 SANDGYM = sys.executable, "-m", "sandgym"
-WARM_STEPS = 40
+SETTINGS = sys.argv[2:]
+WARM_STEPS = load_config("repair", parse_overrides(SETTINGS)).sft_steps
 WARM = f"checkpoints/step-{WARM_STEPS:06}"
 FINAL = "checkpoints/final"
 GREEDY = "sampling.temperature=0"
-SETTINGS = sys.argv[2:]
-TRAIN = "train", "repair", "eval.enabled=false", *SETTINGS
+TRAIN = "train", "repair", "eval.enabled=false", f"checkpoint_every={WARM_STEPS}", *SETTINGS
 EVALUATE = "run", "--config", "repair", "tasks=sandgym.repair:HELD_OUT", *SETTINGS
 
 EVALUATIONS = {
@@ -76,7 +79,7 @@ def main(folder: Path) -> None:
     steps = count_sft_steps("seed-1")
     controls = {
         "shuffled": ["shuffle_rewards=true"],
-        "more-sft": [f"steps={steps}", f"sft_steps={steps}"],
+        "more-sft": [f"steps={steps}", f"sft_steps={steps}", "keep_checkpoints=1"],
     }
     run_all((*TRAIN, "seed=1", f"restore=seed-1/{WARM}"), controls)
     run_all(EVALUATE, EVALUATIONS)
