@@ -1,6 +1,5 @@
 """Several agents in one run. All episodes of a group use the same one, so that advantages compare like with like."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from sandgym.agents import AGENTS, MIX
 from sandgym.agents.base import Agent
 from sandgym.errors import ConfigError
 from sandgym.plugins import Choice
-from sandgym.utils.seeds import derive_seed
+from sandgym.utils.seeds import shuffle_in_blocks
 from sandgym.utils.settings import describe_validation_error
 
 
@@ -27,8 +26,7 @@ def build_agents(choice: Choice) -> dict[str, Agent]:
 
 def choose_agent_name(names: Sequence[str], seed: int, split: str, draw: int) -> str:
     """Return the agent of a draw. Each block of draws has each agent once, in an order that follows no task's."""
-    block, position = divmod(draw, len(names))
-    return random.Random(derive_seed(seed, "agent", split, block)).sample(names, len(names))[position]
+    return names[shuffle_in_blocks(draw, len(names), seed, "agent", split)]
 
 
 def _list_members(choice: Choice) -> list[Choice]:

@@ -17,7 +17,7 @@ from sandgym.loops.config import Config
 from sandgym.loops.training.curriculum import Curriculum
 from sandgym.records import Group
 from sandgym.runs.checkpoints import Cursor
-from sandgym.utils.seeds import derive_seed
+from sandgym.utils.seeds import derive_seed, shuffle_in_blocks
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +101,7 @@ class DrawFilter:
         """Return whether `draw` is this island's. Each block of draws is dealt out among the islands at random."""
         if not self._islands:
             return True
-        island_count = self._islands.count
-        block, position = divmod(draw, island_count)
-        order = random.Random(derive_seed(self._seed, "islands", block)).sample(range(island_count), island_count)
-        return order[position] == self._islands.index
+        return shuffle_in_blocks(draw, self._islands.count, self._seed, "islands") == self._islands.index
 
     def _compute_chance(self, draw: int) -> float:
         if not (self._task_weights or self._curriculum or self._draws_by_pass_rate):
