@@ -182,7 +182,9 @@ class Sleeper(Speaker):
 @pytest.mark.slow
 def test_a_learner_that_mostly_waits(tiny_folder):
     run = sandgym.train(tiny_config(tiny_folder, agent=Sleeper, steps=2, group_size=24, eval={"enabled": False}))
-    assert "of their time in commands" in check_findings(run)["waiting"].figure
+    findings = check_findings(run)
+    findings.pop("cut_off", None)
+    assert list(findings) == ["waiting"] and "of their time in commands" in findings["waiting"].figure
 
     half_waiting = [line | {"seconds": 2 * line.get("rollout_seconds", 0)} for line in run.metrics()]
     write_files(run.path, {"metrics.jsonl": "".join(json.dumps(line) + "\n" for line in half_waiting)})
